@@ -1,0 +1,50 @@
+# Written for GNU make 3.81 and BSD tools too, which is what a Mac has.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+PY := .venv/bin/python
+NATIVE = $(shell find csrc metal tests -name '*.cpp' -o -name '*.h' -o -name '*.mm' -o -name '*.metal')
+
+.PHONY: setup demo test verify lint format pages clean
+
+# Importing the package rebuilds what changed.
+setup: .venv/installed
+	@$(PY) tools/preflight.py --build
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) tools/preflight.py
+	test -x $(PY) || $(PYTHON) -m venv .venv
+	$(PY) -m pip install --quiet --upgrade 'pip>=24'
+	$(PY) -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(PY) -m torch_metaltile
+
+test: setup
+	$(PY) -m pytest -n auto
+
+verify: setup
+	$(PY) -m torch_metaltile.manifest
+	$(PY) -m tools.pages --check
+	$(PY) -m mkdocs build --strict --quiet
+	$(PY) -m pytest -n auto -m slow --durations 8
+ifeq ($(shell uname),Linux)
+	$(PY) -m tests.virtual_mps -m pytest -n auto --device mps
+endif
+
+lint: .venv/installed
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	@echo clang-format; .venv/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/installed
+	$(PY) -m ruff format --quiet
+	$(PY) -m ruff check --fix --quiet
+	@.venv/bin/clang-format -i $(NATIVE)
+
+pages: setup
+	$(PY) -m tools.pages
+
+clean:
+	rm -rf build dist site

@@ -1,0 +1,1 @@
+"""The benchmark suite. Its cases come from the manifest."""

@@ -1,0 +1,24 @@
+"""The most memory that a call holds at once."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def peak_bytes(call: Callable[[], object], device: str) -> int | None:
+    """Beyond what was allocated before it, and with its result. None on MPS, which keeps no peak."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        call()
+        return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+    if device != "cpu":
+        return None
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        call()
+    assert recorded.profiler is not None
+    events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(changes, initial=0))

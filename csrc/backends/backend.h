@@ -1,0 +1,67 @@
+// What the ops see of a device: it runs one kernel variant on a grid.
+#pragma once
+#include <ATen/core/TensorBase.h>
+
+#include <cctype>
+#include <string>
+#include <string_view>
+
+#include "backends/variant.h"
+
+// For backends that live in another library.
+#define METALTILE_API __attribute__((visibility("default")))
+
+namespace metaltile {
+
+// What a launch plan needs to know of a device.
+struct Traits {
+  uint32_t simd_width; // 1 where a group is one thread
+  uint32_t pack_elements_16; // in a pack of 16-bit numbers
+  uint32_t pack_elements_32;
+  uint32_t row_elements; // the most that a thread of a reduction should take, if it has the choice
+  uint32_t resident_groups; // enough to fill the device
+  uint32_t threadgroup_bytes;
+};
+
+struct Dispatch {
+  const Variant& variant;
+  c10::Device device;
+  c10::ArrayRef<at::TensorBase> buffers; // undefined where an optional one is absent
+  const void* params;
+  size_t params_size;
+  uint64_t groups;
+  uint32_t threads; // in a group
+  uint64_t group_work; // about the elements that a group handles
+  bool aligned; // see `Slot` in metal/lib/pack.h
+};
+
+// Where a tensor starts: at an offset from `buffer`, which is null if the offset is an address.
+struct Place {
+  const void* buffer;
+  uint64_t offset;
+};
+
+class METALTILE_API Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual Traits traits(c10::Device device) = 0;
+  virtual Place place(const at::TensorBase& tensor);
+  // Compiles the variant, if it has not been.
+  virtual void prepare(const Variant& /*variant*/, bool /*aligned*/, c10::Device /*device*/) {}
+  virtual void run(const Dispatch& dispatch) = 0;
+};
+
+// Backends are never destroyed: releasing GPU objects at exit has crashed.
+METALTILE_API bool register_backend(c10::DeviceType type, Backend* backend);
+Backend& backend_of(c10::Device device);
+
+const Variant& variant_named(std::string_view name);
+// Numbers each variant's two forms, from 0.
+METALTILE_API size_t form_index(const Variant& variant, bool aligned);
+METALTILE_API std::string mps_source(const Variant& variant, bool aligned);
+std::string cuda_source(const Variant& variant, bool aligned);
+
+// The address of buffer i, on a device that has addresses.
+void* address_of(const Dispatch& dispatch, size_t i);
+
+} // namespace metaltile

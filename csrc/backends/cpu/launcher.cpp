@@ -1,0 +1,56 @@
+// The CPU backend: each group is one call, and torch's threads share the groups out.
+#include "backends/cpu/launcher.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+
+#include "backends/backend.h"
+
+#ifndef _OPENMP
+#error "Without OpenMP, at::parallel_for would silently run on one thread."
+#endif
+
+namespace metaltile::cpu {
+namespace {
+
+// Waking another thread costs about as much as this many elements.
+constexpr uint64_t WORK_FOR_A_THREAD = 16384;
+
+// Torch's choice, so that ATEN_CPU_CAPABILITY steers ours too.
+InstructionSet instruction_set() {
+  static const InstructionSet chosen = [] {
+    const std::string name = at::get_cpu_capability();
+    return name == "AVX512" ? AVX512 : name == "AVX2" ? AVX2 : BASELINE;
+  }();
+  return chosen;
+}
+
+class CpuBackend : public Backend {
+  // The same on every machine, so that sums over groups do not change with the thread count.
+  Traits traits(c10::Device) override { return {1, 1, 1, UINT32_MAX, 32, UINT32_MAX}; }
+
+  void run(const Dispatch& dispatch) override {
+    const Variant& variant = dispatch.variant;
+    const CpuEntry entry = variant.family->cpu_entries[instruction_set()][variant.index_in_family];
+    c10::SmallVector<void*, 32> buffers;
+    for (size_t i = 0; i < dispatch.buffers.size(); ++i) buffers.push_back(address_of(dispatch, i));
+    const int64_t grain = std::max<uint64_t>(1, WORK_FOR_A_THREAD / dispatch.group_work);
+    at::parallel_for(0, dispatch.groups, grain, [&](int64_t begin, int64_t end) {
+      entry(buffers.data(), dispatch.params, begin, end);
+    });
+  }
+};
+
+const bool registered = register_backend(c10::kCPU, new CpuBackend);
+
+} // namespace
+
+const char* instruction_set_name() {
+#ifdef __aarch64__
+  return "NEON";
+#else
+  return instruction_set() == AVX512 ? "AVX-512" : instruction_set() == AVX2 ? "AVX2" : "SSE2";
+#endif
+}
+
+} // namespace metaltile::cpu

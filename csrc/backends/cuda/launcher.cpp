@@ -1,0 +1,146 @@
+// The CUDA backend: launches through the driver, on torch's current stream.
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "backends/backend.h"
+#include "backends/cuda/compiler.h"
+#include "backends/cuda/library.h"
+
+namespace metaltile::cuda {
+namespace {
+
+// From the driver API's CUdevice_attribute and CUstreamCaptureMode.
+constexpr int MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
+constexpr int CAPTURE_MODE_RELAXED = 2;
+
+struct Driver {
+  Library library{{"libcuda.so.1"}};
+  CUDA_FUNCTION(cuInit, unsigned);
+  CUDA_FUNCTION(cuGetErrorString, int, const char**);
+  CUDA_FUNCTION(cuDeviceGet, int*, int);
+  CUDA_FUNCTION(cuDeviceGetAttribute, int*, int, int);
+  CUDA_FUNCTION(cuDevicePrimaryCtxRetain, void**, int);
+  CUDA_FUNCTION(cuCtxGetCurrent, void**);
+  CUDA_FUNCTION(cuCtxSetCurrent, void*);
+  CUDA_FUNCTION(cuThreadExchangeStreamCaptureMode, int*);
+  CUDA_FUNCTION(cuModuleLoadData, void**, const void*);
+  CUDA_FUNCTION(cuModuleGetFunction, void**, void*, const char*);
+  CUDA_FUNCTION(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                unsigned, void*, void**, void**);
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+void check(int status, const char* subject) {
+  if (status == 0) return;
+  const char* reason = "unknown error";
+  driver().cuGetErrorString(status, &reason);
+  TORCH_CHECK(false, "torch_metaltile: CUDA failed on ", subject, ": ", reason);
+}
+
+class Gpu {
+ public:
+  explicit Gpu(int index) : functions_(2 * all_variants().size()) {
+    check(driver().cuInit(0), "start-up");
+    check(driver().cuDeviceGet(&device_, index), "the device");
+    check(driver().cuDevicePrimaryCtxRetain(&context_, device_), "the context");
+    multiprocessors = attribute(MULTIPROCESSOR_COUNT);
+  }
+
+  // A thread that has not called CUDA yet, as autograd's may be, has no context.
+  void make_current() const {
+    void* current = nullptr;
+    check(driver().cuCtxGetCurrent(&current), "the context");
+    if (current != context_) check(driver().cuCtxSetCurrent(context_), "the context");
+  }
+
+  void* function(const Variant& variant, bool aligned) {
+    std::atomic<void*>& slot = functions_[form_index(variant, aligned)];
+    if (void* loaded = slot.load()) return loaded;
+    std::lock_guard lock(mutex_);
+    if (!slot.load()) slot = load(variant, aligned);
+    return slot;
+  }
+
+  uint32_t multiprocessors;
+
+ private:
+  int attribute(int which) const {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, which, device_), "the device");
+    return value;
+  }
+
+  void* load(const Variant& variant, bool aligned) const {
+    const int capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
+    const std::string code = compile_cached(cuda_source(variant, aligned), variant.name, capability);
+    // The first use may come while a graph is being captured.
+    int mode = CAPTURE_MODE_RELAXED;
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
+    const auto restore =
+        c10::make_scope_exit([&] { driver().cuThreadExchangeStreamCaptureMode(&mode); });
+    void *module = nullptr, *function = nullptr;
+    check(driver().cuModuleLoadData(&module, code.data()), variant.name);
+    check(driver().cuModuleGetFunction(&function, module, variant.name), variant.name);
+    return function;
+  }
+
+  int device_ = 0;
+  void* context_ = nullptr;
+  std::mutex mutex_;
+  std::vector<std::atomic<void*>> functions_;
+};
+
+class CudaBackend : public Backend {
+  Traits traits(c10::Device device) override {
+    return {32, 8, 4, UINT32_MAX, 4 * gpu(device).multiprocessors, 48 * 1024};
+  }
+
+  void prepare(const Variant& variant, bool aligned, c10::Device device) override {
+    const c10::DeviceGuard guard(device);
+    Gpu& current = gpu(guard.current_device());
+    current.make_current();
+    current.function(variant, aligned);
+  }
+
+  void run(const Dispatch& dispatch) override {
+    const c10::DeviceGuard guard(dispatch.device);
+    Gpu& current = gpu(dispatch.device);
+    current.make_current();
+    void* function = current.function(dispatch.variant, dispatch.aligned);
+
+    const size_t count = dispatch.buffers.size();
+    c10::SmallVector<void*, 32> addresses(count), arguments(count + 1);
+    for (size_t i = 0; i < count; ++i) {
+      addresses[i] = address_of(dispatch, i);
+      arguments[i] = &addresses[i];
+    }
+    arguments[count] = const_cast<void*>(dispatch.params);
+    void* stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(dispatch.device).native_handle();
+    check(driver().cuLaunchKernel(function, dispatch.groups, 1, 1, dispatch.threads, 1, 1, 0, stream,
+                                  arguments.data(), nullptr),
+          dispatch.variant.name);
+  }
+
+  Gpu& gpu(c10::Device device) {
+    std::atomic<Gpu*>& slot = gpus_[device.index()];
+    if (Gpu* known = slot.load()) return *known;
+    std::lock_guard lock(mutex_);
+    if (!slot.load()) slot = new Gpu(device.index());
+    return *slot;
+  }
+
+  std::mutex mutex_;
+  std::atomic<Gpu*> gpus_[std::numeric_limits<c10::DeviceIndex>::max() + 1] = {};
+};
+
+const bool registered = register_backend(c10::kCUDA, new CudaBackend);
+
+} // namespace
+} // namespace metaltile::cuda

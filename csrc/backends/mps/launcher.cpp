@@ -1,0 +1,96 @@
+// The MPS backend: encodes into torch's current stream. docs/apple.md has the rules that it keeps.
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "backends/backend.h"
+#include "backends/mps/bridge.h"
+
+namespace metaltile::mps {
+namespace {
+
+constexpr uint32_t SIMD_WIDTH = 32;
+
+// The GPU idles until a commit, and its watchdog times whole command buffers.
+constexpr uint32_t LAUNCHES_IN_A_COMMIT = 32;
+constexpr uint64_t WORK_IN_A_COMMIT = uint64_t(1) << 28;
+
+bool has_buffer(const at::TensorBase& tensor) {
+  return tensor.defined() && tensor.numel() > 0;
+}
+
+class MpsBackend : public Backend {
+  Traits traits(c10::Device) override { return {SIMD_WIDTH, 4, 4, 4, 256, 32 * 1024}; }
+
+  // The storage's pointer is a Metal buffer object, which names the memory but is not its address.
+  Place place(const at::TensorBase& tensor) override {
+    return {tensor.storage().data(), uint64_t(tensor.storage_offset() * tensor.element_size())};
+  }
+
+  void prepare(const Variant& variant, bool aligned, c10::Device) override {
+    std::lock_guard lock(mutex_);
+    function_of(variant, aligned);
+  }
+
+  void run(const Dispatch& dispatch) override {
+    const char* name = dispatch.variant.name;
+    const uint64_t threads = dispatch.groups * dispatch.threads;
+    TORCH_CHECK(threads <= UINT32_MAX, name, ": Metal cannot run ", threads, " threads at once");
+    for (size_t i = 0; i < dispatch.buffers.size(); ++i) {
+      // Gives a copy-on-write tensor its own memory, which may not happen inside the block.
+      if (has_buffer(dispatch.buffers[i]) && std::isupper(dispatch.variant.buffers[i])) {
+        dispatch.buffers[i].storage().mutable_data();
+      }
+    }
+    // A slot left unbound would keep the previous op's buffer.
+    const auto* stand_in = std::find_if(dispatch.buffers.begin(), dispatch.buffers.end(), has_buffer);
+    TORCH_INTERNAL_ASSERT(stand_in != dispatch.buffers.end());
+
+    // Held through the launch, since the function object stores the encoder.
+    std::lock_guard lock(mutex_);
+    MetalKernelFunction& function = function_of(dispatch.variant, dispatch.aligned);
+    const uint64_t most = function.getMaxThreadsPerThreadgroup();
+    TORCH_CHECK(dispatch.threads <= most, name, " needs ", dispatch.threads,
+                " threads in a group, but this GPU allows it ", most);
+    const bool submit = commit_is_due(dispatch);
+    function.runCommandBlock([&] {
+      function.startEncoding();
+      unsigned slot = 0;
+      for (const at::TensorBase& tensor : dispatch.buffers) {
+        function.setArg(slot++, has_buffer(tensor) ? tensor : *stand_in);
+      }
+      function.setArg(slot, dispatch.params, dispatch.params_size);
+      function.dispatch(threads, uint64_t(dispatch.threads));
+      if (submit) commit();
+    });
+  }
+
+  MetalKernelFunction& function_of(const Variant& variant, bool aligned) {
+    auto& known = functions_[form_index(variant, aligned)];
+    if (!known) {
+      auto function = compile(mps_source(variant, aligned), variant.name);
+      const uint64_t width = function->getThreadExecutionWidth();
+      TORCH_CHECK(width == SIMD_WIDTH, variant.name, " needs Apple silicon's SIMD groups of ",
+                  SIMD_WIDTH, ", but this GPU's have ", width, " threads");
+      known = std::move(function);
+    }
+    return *known;
+  }
+
+  bool commit_is_due(const Dispatch& dispatch) {
+    waiting_work_ += dispatch.groups * dispatch.group_work;
+    if (++waiting_launches_ < LAUNCHES_IN_A_COMMIT && waiting_work_ < WORK_IN_A_COMMIT) return false;
+    waiting_launches_ = waiting_work_ = 0;
+    return true;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<size_t, std::shared_ptr<MetalKernelFunction>> functions_;
+  uint64_t waiting_launches_ = 0;
+  uint64_t waiting_work_ = 0;
+};
+
+const bool registered = register_backend(c10::kMPS, new MpsBackend);
+
+} // namespace
+} // namespace metaltile::mps

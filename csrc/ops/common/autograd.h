@@ -1,0 +1,36 @@
+// One autograd kernel for all ops. Each op says only what it saves, and its rule.
+#pragma once
+#include "ops/common/checks.h"
+
+namespace metaltile {
+
+// What a rule sees. Arguments and outputs go by their names in the schema.
+class Backward {
+ public:
+  virtual ~Backward() = default;
+  // The op's name, without the namespace.
+  virtual std::string_view op() const = 0;
+  // An argument that is no tensor, or a tensor that was saved.
+  virtual const c10::IValue& operator[](std::string_view name) const = 0;
+  // Of any tensor argument.
+  virtual Shape shape(std::string_view name) const = 0;
+  virtual ScalarType dtype(std::string_view name) const = 0;
+  // None for an output that the loss does not depend on.
+  virtual c10::IValue grad(size_t output = 0) const = 0;
+  // `item` counts within a list of tensors.
+  virtual bool needs(std::string_view name, size_t item = 0) const = 0;
+  // Torch sums the gradient over broadcast dimensions, and converts it to the argument's dtype.
+  virtual void set(std::string_view name, const c10::IValue& gradient, size_t item = 0) = 0;
+};
+
+struct Gradient {
+  std::vector<std::string> saves;
+  void (*rule)(Backward&) = nullptr;
+};
+
+// Calls one of our ops through the dispatcher, so that torch.compile can trace a rule.
+torch::jit::Stack call_op(std::string_view name, torch::jit::Stack arguments);
+
+torch::CppFunction autograd_kernel(Gradient gradient);
+
+} // namespace metaltile

@@ -1,0 +1,67 @@
+// Checks of an op's arguments. They use symbolic sizes, so they also run while compiling.
+#pragma once
+#include "ops/common/prelude.h"
+
+namespace metaltile {
+
+using at::ScalarType;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = c10::SymDimVector;
+
+// Raises "<op>: <the message>" unless the condition holds.
+#define REQUIRE(op, condition, ...) TORCH_CHECK(condition, (op).name(), ": ", __VA_ARGS__)
+
+// The widest row that one team can index.
+constexpr int64_t MAX_ROW_WIDTH = (int64_t(1) << 31) - 1;
+
+std::string name_of(ScalarType dtype);
+
+inline Tensor or_undefined(const OptionalTensor& tensor) {
+  return tensor.value_or(Tensor());
+}
+
+// One call of an op. The first tensor that it is shown fixes the device.
+class Call {
+ public:
+  explicit Call(std::string_view name) : name_(name) {}
+  std::string_view name() const { return name_; }
+
+  // Each of these accepts an undefined tensor, as an optional one that is absent.
+  void on_device(std::string_view argument, const Tensor& tensor);
+  void data(std::string_view argument, const Tensor& tensor);
+  void data(std::string_view argument, const Tensor& tensor, c10::SymIntArrayRef shape);
+  void data(std::string_view argument, const Tensor& tensor, c10::SymIntArrayRef shape,
+            ScalarType dtype);
+  void indices(std::string_view argument, const Tensor& tensor);
+  void shape(std::string_view argument, const Tensor& tensor, c10::SymIntArrayRef shape) const;
+
+  void dims(std::string_view argument, const Tensor& tensor, int64_t dims,
+            const char* meaning) const;
+  void has_rows(std::string_view argument, const Tensor& tensor) const;
+  void dtype(std::string_view argument, ScalarType dtype) const;
+  void epsilon(double eps) const;
+  // The position of `given` among the options.
+  uint32_t option(std::string_view argument, std::string_view given,
+                  std::initializer_list<std::string_view> options) const;
+
+  // Widens `shape` to take in the tensor's.
+  void broadcast(Shape& shape, std::string_view argument, const Tensor& tensor) const;
+
+  Tensor empty(c10::SymIntArrayRef shape, ScalarType dtype) const;
+  // A new tensor, or else `out` once it is known that the result may be written there.
+  Tensor result(const OptionalTensor& out, c10::SymIntArrayRef shape, ScalarType dtype,
+                c10::ArrayRef<Tensor> inputs);
+
+ private:
+  std::string_view name_;
+  std::string first_argument_;
+  std::optional<c10::Device> device_;
+};
+
+// False for a fake or empty result, which needs no kernel.
+inline bool needs_work(const Tensor& result) {
+  return !result.is_meta() && result.numel() > 0;
+}
+
+} // namespace metaltile

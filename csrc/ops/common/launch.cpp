@@ -1,0 +1,175 @@
+#include "ops/common/launch.h"
+
+#include <bit>
+
+#include "backends/recorder.h"
+#include "ops/common/memory.h"
+
+namespace metaltile {
+namespace {
+
+// Small teams share a group of this many threads.
+constexpr uint64_t GROUP_THREADS = 128;
+// What one CPU thread takes of a row at a time.
+constexpr uint64_t SERIAL_PIECE = 8192;
+
+ScalarType dtype_of(char letter) {
+  return letter == 'f' ? at::kFloat : letter == 'h' ? at::kHalf : at::kBFloat16;
+}
+
+Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
+  uint64_t count = matrix.rows, width = matrix.width;
+  uint64_t size = 1, in_group = 1, piece = SERIAL_PIECE;
+  if (traits.simd_width > 1) {
+    // The size depends on the width alone, so a row's sum does not depend on the other rows.
+    const uint32_t each = std::min(teams.thread_elements, teams.whole_rows ? traits.row_elements : UINT32_MAX);
+    size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(width, each)), MAX_THREADS);
+    const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
+    in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
+    piece = size * each;
+  }
+  if (teams.whole_rows) piece = width;
+  if (teams.resident) count = std::min(count, traits.resident_groups * in_group);
+  return {count, width, uint32_t(piece), uint32_t(ceil_div(width, piece)), uint32_t(in_group),
+          uint32_t(std::countr_zero(size))};
+}
+
+} // namespace
+
+TemplateArgument::TemplateArgument(ScalarType dtype)
+    : text(dtype == at::kFloat ? "float" : dtype == at::kHalf ? "half" : "bfloat") {}
+
+const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments) {
+  c10::SmallVector<char, 96> name(kernel.begin(), kernel.end());
+  for (const TemplateArgument& argument : arguments) {
+    name.push_back('_');
+    name.append(argument.text.begin(), argument.text.end());
+  }
+  return variant_named({name.data(), name.size()});
+}
+
+ScalarType OneHalfType::operator()(ScalarType dtype) {
+  if (dtype != at::kFloat && !kept_) kept_ = dtype;
+  return dtype == kept_ ? dtype : at::kFloat;
+}
+
+Matrix::Matrix(c10::IntArrayRef sizes, size_t split) : shape(sizes), split(split) {
+  for (size_t d = 0; d < sizes.size(); ++d) (d < split ? rows : width) *= sizes[d];
+}
+
+Matrix Matrix::by_last_dimension(c10::IntArrayRef shape) {
+  return {shape, shape.empty() ? 0 : shape.size() - 1};
+}
+
+Matrix Matrix::fitting(c10::IntArrayRef shape, c10::ArrayRef<Tensor> operands, size_t first_split) {
+  const auto copies = [&](const Matrix& matrix) {
+    return std::count_if(operands.begin(), operands.end(),
+                         [&](const Tensor& t) { return t.defined() && !matrix.row_stride(t); });
+  };
+  Matrix best(shape, first_split);
+  auto fewest = copies(best);
+  for (size_t split = first_split + 1; fewest > 0 && split < shape.size(); ++split) {
+    const Matrix matrix(shape, split);
+    if (const auto count = copies(matrix); count < fewest) std::tie(best, fewest) = std::pair(matrix, count);
+  }
+  return best;
+}
+
+std::optional<int64_t> Matrix::row_stride(const Tensor& tensor, bool starts_only) const {
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  const int64_t missing = shape.size() - sizes.size();
+  std::optional<int64_t> between_rows;
+  int64_t expected = 1;
+  for (int64_t d = (starts_only ? split : shape.size()) - 1; d >= 0; --d) {
+    if (shape[d] == 1) continue;
+    const int64_t stride = d < missing || sizes[d - missing] == 1 ? 0 : strides[d - missing];
+    if (d < int64_t(split) && !between_rows) between_rows = expected = stride;
+    if (stride != expected) return std::nullopt;
+    expected *= shape[d];
+  }
+  return between_rows.value_or(0);
+}
+
+Launch::Launch(const Variant& variant, c10::Device device, Matrix matrix, Teams teams)
+    : variant_(variant),
+      device_(device),
+      backend_(backend_of(device)),
+      traits_(backend_.traits(device)),
+      matrix_(std::move(matrix)) {
+  map_.rows = plan(matrix_, teams, traits_);
+}
+
+Launch& Launch::rows(const Tensor& tensor) {
+  return add_rows(tensor, matrix_);
+}
+
+Launch& Launch::other_rows(const Tensor& tensor) {
+  return add_rows(tensor, tensor.defined() ? Matrix::by_last_dimension(tensor.sizes()) : matrix_);
+}
+
+Launch& Launch::add_rows(const Tensor& tensor, const Matrix& matrix) {
+  const size_t slot = buffers_.size();
+  TORCH_INTERNAL_ASSERT(slot < std::size(map_.stride));
+  map_.stride[slot] = ABSENT;
+  if (!tensor.defined()) return elements(tensor);
+
+  const char letter = variant_.buffers[slot];
+  const ScalarType dtype = dtype_of(std::tolower(letter));
+  std::optional<int64_t> stride = matrix.row_stride(tensor);
+  if (stride && tensor.scalar_type() == dtype) {
+    elements(tensor);
+  } else if (std::isupper(letter)) {
+    copies_back_.emplace_back(tensor, allocate(tensor.sym_sizes(), dtype, device_));
+    elements(copies_back_.back().second);
+    stride = matrix.width;
+  } else {
+    elements(copied(tensor, matrix.shape, dtype));
+    stride = matrix.width;
+  }
+  map_.stride[slot] = *stride;
+
+  // A kernel's pack is never longer than that of its narrowest type.
+  const uint64_t size = c10::elementSize(dtype);
+  const uint64_t pack = size == 2 ? traits_.pack_elements_16 : traits_.pack_elements_32;
+  const uint64_t first = backend_.place(buffers_.back()).offset / size;
+  aligned_ = aligned_ && (first | *stride | matrix.width) % pack == 0;
+  return *this;
+}
+
+Launch& Launch::elements(const Tensor& tensor) {
+  buffers_.push_back(tensor);
+  return *this;
+}
+
+RowScalar Launch::scalar(const Tensor& tensor) {
+  if (tensor.device() != device_) {
+    elements(Tensor());
+    return {0, SCALAR_ON_HOST, tensor.item<float>()};
+  }
+  const ScalarType dtype = tensor.scalar_type();
+  const uint32_t kind = dtype == at::kFloat ? SCALAR_FLOAT : dtype == at::kHalf ? SCALAR_HALF : SCALAR_BFLOAT;
+  const std::optional<int64_t> stride = matrix_.row_stride(tensor, /*starts_only=*/true);
+  c10::DimVector column = matrix_.shape;
+  std::fill(column.begin() + matrix_.split, column.end(), 1);
+  elements(stride ? tensor : copied(tensor, column, dtype));
+  return {stride.value_or(1), kind, 0.0f};
+}
+
+void Launch::run(const void* params, size_t size) {
+  const Rows& rows = map_.rows;
+  const uint64_t groups = ceil_div(rows.count, rows.teams) * rows.pieces;
+  const uint64_t work = ceil_div(matrix_.rows * matrix_.width, groups);
+  const uint32_t threads = rows.teams << rows.team_size_log2;
+  submit({variant_, device_, buffers_, params, size, groups, threads, work, aligned_});
+  for (const auto& [target, staged] : copies_back_) copy_into(target, staged);
+}
+
+void submit(const Dispatch& dispatch) {
+  TORCH_INTERNAL_ASSERT(dispatch.buffers.size() == std::strlen(dispatch.variant.buffers));
+  TORCH_CHECK(dispatch.groups <= INT32_MAX, dispatch.variant.name,
+              ": a launch must have under 2^31 groups, but this input needs ", dispatch.groups);
+  backend_of(dispatch.device).run(dispatch);
+  Recording::add(dispatch);
+}
+
+} // namespace metaltile

@@ -1,0 +1,100 @@
+// Plans and makes one launch over the rows of its operands.
+#pragma once
+#include "backends/backend.h"
+#include "layout.h"
+#include "ops/common/checks.h"
+
+namespace metaltile {
+
+inline int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+// The variant of a kernel for these template arguments.
+struct TemplateArgument {
+  TemplateArgument(const char* name) : text(name) {}
+  TemplateArgument(std::string_view name) : text(name) {}
+  TemplateArgument(ScalarType dtype);
+  std::string_view text;
+};
+const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments);
+
+// No variant mixes float16 with bfloat16. The first 16-bit type that this sees stays as it is,
+// and the other one becomes float32.
+class OneHalfType {
+ public:
+  ScalarType operator()(ScalarType dtype);
+
+ private:
+  std::optional<ScalarType> kept_;
+};
+
+// A shape seen as a matrix: the dimensions before `split` count rows, and the rest lie in a row.
+struct Matrix {
+  Matrix(c10::IntArrayRef shape, size_t split);
+  static Matrix by_last_dimension(c10::IntArrayRef shape);
+  // The split, from `first_split` on, that leaves the fewest operands in need of a copy.
+  static Matrix fitting(c10::IntArrayRef shape, c10::ArrayRef<Tensor> operands,
+                        size_t first_split = 0);
+
+  // The row stride of a tensor broadcast to the shape, if one stride does describe its rows and,
+  // unless only the rows' starts matter, each is contiguous.
+  std::optional<int64_t> row_stride(const Tensor& tensor, bool starts_only = false) const;
+
+  c10::DimVector shape;
+  size_t split;
+  int64_t rows = 1;
+  int64_t width = 1;
+};
+
+// How rows are dealt out to teams of threads.
+struct Teams {
+  static Teams on_pieces() { return {MAP_ELEMENTS, false}; }
+  static Teams on_whole_rows(uint32_t thread_elements) { return {thread_elements, true}; }
+  uint32_t thread_elements;
+  bool whole_rows;
+  // Only as many teams as fill the device; the kernel gives each many rows.
+  bool resident = false;
+};
+
+// Buffers are added in the kernel's order, and an undefined tensor stands for an absent one.
+// An operand that the variant cannot take as it is goes through a copy.
+class Launch {
+ public:
+  Launch(const Variant& variant, c10::Device device, Matrix matrix, Teams teams);
+
+  // An operand that broadcasts to the matrix.
+  Launch& rows(const Tensor& tensor);
+  // An operand with rows of the same width but a number of its own, such as a weight or a table.
+  Launch& other_rows(const Tensor& tensor);
+  // A buffer that the kernel reads or writes an element at a time, as it is.
+  Launch& elements(const Tensor& tensor);
+  // One number, or one for each row.
+  RowScalar scalar(const Tensor& tensor);
+
+  const MapParams& map() const { return map_; }
+
+  template <typename Params>
+  void run(const Params& params) {
+    run(&params, sizeof params);
+  }
+
+ private:
+  Launch& add_rows(const Tensor& tensor, const Matrix& matrix);
+  void run(const void* params, size_t size);
+
+  const Variant& variant_;
+  c10::Device device_;
+  Backend& backend_;
+  Traits traits_;
+  Matrix matrix_;
+  MapParams map_{};
+  bool aligned_ = true;
+  c10::SmallVector<at::TensorBase, 18> buffers_;
+  std::vector<std::pair<Tensor, Tensor>> copies_back_;
+};
+
+// Checks the grid, records the launch and hands it to the backend.
+void submit(const Dispatch& dispatch);
+
+} // namespace metaltile

@@ -1,0 +1,74 @@
+#include "ops/common/registry.h"
+
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+
+namespace metaltile {
+namespace {
+
+using c10::DispatchKey;
+
+void no_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.schema().name(), " runs on dense mps, cuda and cpu tensors, but got ",
+      keys.highestPriorityTypeId(),
+      " ones. torch.library.register_kernel can supply an implementation for another device.");
+}
+
+struct Autocast : c10::OperatorKernel {
+  Autocast(c10::DeviceType device, std::vector<std::string> except)
+      : device(device), except(std::move(except)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const c10::impl::ExcludeDispatchKeyGuard inside(
+        at::autocast::get_autocast_dispatch_key_from_device_type(device));
+    const ScalarType dtype = at::autocast::get_autocast_dtype(device);
+    auto value = stack->end() - op.schema().arguments().size();
+    for (const c10::Argument& argument : op.schema().arguments()) {
+      if (std::find(except.begin(), except.end(), argument.name()) == except.end()) {
+        *value = cast(*value, dtype);
+      }
+      ++value;
+    }
+    op.callBoxed(stack);
+  }
+
+  c10::IValue cast(const c10::IValue& value, ScalarType dtype) const {
+    if (value.isTensor()) return at::autocast::cached_cast(dtype, value.toTensor(), device);
+    if (!value.isList()) return value;
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& item : value.toListRef()) list.push_back(cast(item, dtype));
+    return list;
+  }
+
+  const c10::DeviceType device;
+  const std::vector<std::string> except;
+};
+
+} // namespace
+
+void Registry::define(const std::string& schema,
+                      const std::function<torch::CppFunction()>& make_kernel,
+                      torch::CppFunction autograd) {
+  const std::string name = schema.substr(0, schema.find('('));
+  library_.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  for (DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::Meta}) {
+    library_.impl(name.c_str(), key, make_kernel());
+  }
+  library_.impl(name.c_str(), DispatchKey::CompositeExplicitAutograd,
+                torch::CppFunction::makeFromBoxedFunction<&no_kernel>());
+  library_.impl(name.c_str(), DispatchKey::Autograd, std::move(autograd));
+}
+
+torch::CppFunction Registry::not_differentiable() {
+  return torch::autograd::autogradNotImplementedFallback();
+}
+
+void Registry::autocast(const std::string& name, std::vector<std::string> except) {
+  for (c10::DeviceType device : {c10::kCPU, c10::kCUDA, c10::kMPS}) {
+    library_.impl(name.c_str(), at::autocast::get_autocast_dispatch_key_from_device_type(device),
+                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(device, except)));
+  }
+}
+
+} // namespace metaltile

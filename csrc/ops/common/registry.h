@@ -1,0 +1,56 @@
+// Defines ops. One function serves every device, and is its own fake implementation.
+#pragma once
+#include "ops/common/autograd.h"
+
+namespace metaltile {
+
+class Registry {
+ public:
+  explicit Registry(torch::Library& library) : library_(library) {}
+
+  // Without a rule, the op raises when a gradient is asked of it.
+  template <typename F>
+  void op(const std::string& schema, F function, Gradient gradient = {}) {
+    define(schema, [&] { return torch::CppFunction(F(function)); }, autograd_kernel(std::move(gradient)));
+  }
+
+  // An op that rules call. Differentiating through it, for a second derivative, raises.
+  template <typename F>
+  void backward_op(const std::string& schema, F function) {
+    define(schema, [&] { return torch::CppFunction(F(function)); }, not_differentiable());
+  }
+
+  // Defines `name(arguments) -> Tensor` and its `out` overload, from one function that takes the
+  // arguments, of types `Args`, and then an optional `out`.
+  template <typename... Args, typename F>
+  void elementwise(const std::string& name, const std::string& arguments, F function,
+                   Gradient gradient) {
+    op(name + "(" + arguments + ") -> Tensor",
+       [function](Args... args) -> Tensor { return function(args..., std::nullopt); },
+       std::move(gradient));
+    const char* keywords = arguments.find('*') == std::string::npos ? ", *" : "";
+    op(name + ".out(" + arguments + keywords + ", Tensor(a!) out) -> ()",
+       [function](Args... args, const Tensor& out) -> void { function(args..., out); });
+  }
+
+  // Under autocast, the op's floating arguments take the autocast dtype, except those named.
+  void autocast(const std::string& name, std::vector<std::string> except = {});
+
+ private:
+  void define(const std::string& schema, const std::function<torch::CppFunction()>& make_kernel,
+              torch::CppFunction autograd);
+  static torch::CppFunction not_differentiable();
+
+  torch::Library& library_;
+};
+
+} // namespace metaltile
+
+// Opens the block that defines a family's ops, on a Registry called `ops`.
+#define DEFINE_OPS(ops)                        \
+  static void define_family(Registry& ops);    \
+  TORCH_LIBRARY_FRAGMENT(metaltile, library) { \
+    Registry registry(library);                \
+    define_family(registry);                   \
+  }                                            \
+  static void define_family(Registry& ops)

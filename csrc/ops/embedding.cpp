@@ -1,0 +1,77 @@
+// Looking up rows of a table.
+#include "params/embedding.h"
+
+#include "backends/recorder.h"
+#include "ops/common/launch.h"
+#include "ops/common/memory.h"
+#include "ops/common/registry.h"
+
+namespace metaltile {
+namespace {
+
+// Kernels read uint32 ids as int32. Those from 2^31 on turn negative, and so stay outside the table.
+void check_vocabulary(const Call& call, const Tensor& ids, const c10::SymInt& vocabulary) {
+  REQUIRE(call, ids.scalar_type() != at::kUInt32 || vocabulary <= int64_t(1) << 31,
+          "with uint32 ids, table must have at most 2^31 rows, but has ", vocabulary);
+}
+
+Shape rows_for(const Tensor& ids, const c10::SymInt& width) {
+  Shape shape(ids.sym_sizes());
+  shape.push_back(width);
+  return shape;
+}
+
+Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_dtype, double scale) {
+  Call call("embedding_gather");
+  call.data("table", table);
+  call.dims("table", table, 2, "[vocab, dim]");
+  call.indices("ids", ids);
+  call.dtype("out_dtype", out_dtype);
+  check_vocabulary(call, ids, table.sym_size(0));
+  const Tensor y = call.empty(rows_for(ids, table.sym_size(1)), out_dtype);
+  if (!needs_work(y)) return y;
+  Launch launch(variant("embedding_gather", {table.scalar_type(), out_dtype}), y.device(),
+                Matrix::by_last_dimension(y.sizes()), Teams::on_pieces());
+  launch.other_rows(table).elements(contiguous(ids)).rows(y);
+  launch.run(EmbeddingParams{launch.map(), table.size(0), ids.scalar_type() == at::kLong, float(scale)});
+  return y;
+}
+
+Tensor embedding_backward(const Tensor& grad, const Tensor& ids, c10::SymInt vocabulary,
+                          ScalarType dtype, double scale) {
+  Call call("embedding_backward");
+  call.indices("ids", ids);
+  call.dims("grad", grad, ids.dim() + 1, "a row for each id");
+  call.data("grad", grad, rows_for(ids, grad.sym_size(-1)));
+  call.dtype("dtype", dtype);
+  check_vocabulary(call, ids, vocabulary);
+  const Tensor d_table = zeroed(call.empty({vocabulary, grad.sym_size(-1)}, dtype));
+  if (!needs_work(d_table) || !needs_work(grad)) return d_table;
+
+  const bool wide = ids.scalar_type() == at::kLong;
+  const Tensor flat = contiguous(ids).view(-1).view(wide ? at::kLong : at::kInt);
+  Recording::add("aten::sort", ids.device());
+  const auto [sorted, places] = flat.sort(std::optional(true), 0, false);
+  Launch launch(variant("embedding_backward", {dtype, grad.scalar_type()}), grad.device(),
+                Matrix::by_last_dimension(grad.sizes()), Teams::on_pieces());
+  launch.rows(grad).elements(sorted).elements(places).other_rows(d_table);
+  launch.run(EmbeddingParams{launch.map(), d_table.size(0), wide, float(scale)});
+  return d_table;
+}
+
+void gradient(Backward& b) {
+  b.set("table", call_op("embedding_backward",
+                         {b.grad(), b["ids"], b.shape("table")[0], b.dtype("table"), b["scale"]})[0]);
+}
+
+} // namespace
+
+DEFINE_OPS(ops) {
+  ops.op("embedding_gather(Tensor table, Tensor ids, *, ScalarType out_dtype=float, float scale=1.) -> Tensor",
+         embedding_gather, {{"ids"}, gradient});
+  ops.backward_op(
+      "embedding_backward(Tensor grad, Tensor ids, SymInt vocabulary, ScalarType dtype, float scale) -> Tensor",
+      embedding_backward);
+}
+
+} // namespace metaltile

@@ -1,0 +1,61 @@
+// The unary ops: one for each function in metal/unary.metal.
+#include "ops/common/map.h"
+#include "ops/common/registry.h"
+
+namespace metaltile {
+namespace {
+
+Tensor gelu(const Tensor& x, std::string_view approximate, const OptionalTensor& out) {
+  return map("gelu", gelu_function("gelu", approximate), x, x.scalar_type(), out);
+}
+
+Tensor unary_backward(const Tensor& grad, const Tensor& x, std::string_view function) {
+  Call call("unary_backward");
+  call.data("x", x);
+  call.data("grad", grad, x.sym_sizes());
+  const Tensor dx = call.empty(x.sym_sizes(), x.scalar_type());
+  if (!needs_work(dx)) return dx;
+  Launch launch(variant("map_backward", {function, x.scalar_type(), grad.scalar_type()}), x.device(),
+                Matrix::fitting(x.sizes(), {grad, x}), Teams::on_pieces());
+  launch.rows(grad).rows(x).rows(dx).run(launch.map());
+  return dx;
+}
+
+void unary_gradient(Backward& b) {
+  std::string function(b.op());
+  function[0] = std::toupper(function[0]);
+  if (function == "Gelu") function = gelu_function("gelu", b["approximate"].toStringView());
+  b.set("x", call_op("unary_backward", {b.grad(), b["x"], function})[0]);
+}
+
+// The F of each variant map<F, half, half>.
+std::vector<std::string> functions() {
+  constexpr std::string_view prefix = "map_", suffix = "_half_half";
+  std::vector<std::string> found;
+  for (const Variant& variant : all_variants()) {
+    const std::string_view name = variant.name;
+    if (name.starts_with(prefix) && name.ends_with(suffix) && std::isupper(name[prefix.size()])) {
+      found.emplace_back(name.substr(prefix.size(), name.size() - prefix.size() - suffix.size()));
+    }
+  }
+  return found;
+}
+
+} // namespace
+
+DEFINE_OPS(ops) {
+  for (const std::string& function : functions()) {
+    if (function == "Identity" || function.starts_with("Gelu")) continue;
+    std::string name = function;
+    name[0] = std::tolower(name[0]);
+    const auto run = [=](const Tensor& x, const OptionalTensor& out) {
+      return map(name, function, x, x.scalar_type(), out);
+    };
+    ops.elementwise<const Tensor&>(name, "Tensor x", run, {{"x"}, unary_gradient});
+  }
+  ops.elementwise<const Tensor&, std::string_view>("gelu", "Tensor x, str approximate='none'", gelu,
+                                                   {{"x"}, unary_gradient});
+  ops.backward_op("unary_backward(Tensor grad, Tensor x, str function) -> Tensor", unary_backward);
+}
+
+} // namespace metaltile

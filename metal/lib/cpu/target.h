@@ -1,0 +1,69 @@
+// The primitives on CPUs: a threadgroup is one thread, and a `real` is one vector register.
+//
+// This file is compiled once for each instruction set. All of it is in an unnamed namespace, so
+// that the linker cannot hand one set's code to another.
+#pragma once
+#include <ATen/cpu/vec/vec.h>
+#include <c10/util/Half.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#define SIMD_WIDTH 1
+#define PACK_REALS(element_bytes) 1
+#define ALIGNED 0
+
+#if defined(CPU_CAPABILITY_AVX512)
+#define REAL_WIDTH 16
+#elif defined(CPU_CAPABILITY_AVX2)
+#define REAL_WIDTH 8
+#else
+#define REAL_WIDTH 4
+#endif
+
+namespace {
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef float real __attribute__((vector_size(4 * REAL_WIDTH)));
+typedef int32_t Ints __attribute__((vector_size(4 * REAL_WIDTH)));
+typedef uint32_t Uints __attribute__((vector_size(4 * REAL_WIDTH)));
+typedef ushort Ushorts __attribute__((vector_size(2 * REAL_WIDTH)));
+struct half {
+  ushort bits;
+};
+struct bfloat {
+  ushort bits;
+};
+
+INLINE real splat(real x) {
+  return x;
+}
+INLINE real splat(float x) {
+  return x - real{}; // unlike a sum, this keeps the sign of zero
+}
+
+INLINE Ints positions() {
+  Ints index = {};
+  UNROLL for (int i = 0; i < REAL_WIDTH; ++i) index[i] = i;
+  return index;
+}
+INLINE real keep_before(real x, uint i, uint end, float fill) {
+  return positions() < int(end - i) ? x : splat(fill);
+}
+
+#include "cpu/functions.h"
+#include "cpu/memory.h"
+#include "keywords.h"
+
+INLINE void threadgroup_barrier(mem_flags) {}
+template <typename T>
+INLINE T simd_shuffle_xor(T x, ushort) {
+  return x;
+}
+
+} // namespace

@@ -1,0 +1,42 @@
+// The primitives that both GPU targets share: there, a `real` is one float.
+#pragma once
+
+INLINE real splat(float x) {
+  return x;
+}
+INLINE float sum_of(real x) {
+  return x;
+}
+INLINE float max_of(real x) {
+  return x;
+}
+INLINE float first_of(real x) {
+  return x;
+}
+INLINE real keep_before(real x, uint i, uint end, float fill) {
+  return i < end ? x : fill;
+}
+
+INLINE real round_to(float, real x) {
+  return x;
+}
+template <typename T>
+INLINE real round_to(T, real x) {
+  return from_bits(T(), to_bits(T(), x));
+}
+
+INLINE real read_real(device const float* row, uint i, uint end) {
+  return i < end ? row[i] : 0.0f;
+}
+template <typename T>
+INLINE real read_real(device const T* row, uint i, uint end) {
+  return from_bits(T(), i < end ? reinterpret_cast<device const ushort*>(row)[i] : ushort(0));
+}
+
+INLINE void write_real(device float* row, uint i, uint end, real x) {
+  if (i < end) row[i] = x;
+}
+template <typename T>
+INLINE void write_real(device T* row, uint i, uint end, real x) {
+  if (i < end) reinterpret_cast<device ushort*>(row)[i] = to_bits(T(), x);
+}

@@ -1,0 +1,131 @@
+// RMS norms: n(x) = x * rsqrt(mean(x^2) + eps) along each row.
+#include "norm.h"
+
+// One block of a + b, or of a alone.
+template <bool Add, int K, typename P, typename A, typename B>
+INLINE void load_sum(
+    thread P* x, device const A* a, device const B* b, Team team, uint block, bool round) {
+  EACH(k, K) x[k] = load<P>(a, ordered_slot<P>(team, block, k));
+  if (Add) {
+    EACH(k, K) x[k] = x[k] + load<P>(b, ordered_slot<P>(team, block, k));
+    EACH(k, K) x[k] = round ? rounded<A>(x[k]) : x[k];
+  }
+}
+
+// residual = a + b, and y = n(residual) * (weight + offset). A is at least as wide as B.
+template <bool Add, typename A, typename B, typename W, typename Y>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm(
+    device const A* a [[buffer(0)]],
+    device const B* b [[buffer(1)]],
+    device A* residual [[buffer(2)]],
+    device Y* y [[buffer(3)]],
+    device const W* weight [[buffer(4)]],
+    constant NormParams& p [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  // The order of summation depends on A alone, so that Y changes nothing but the last rounding.
+  typedef PackOf<A> P;
+  constexpr int K = in_flight<P>(NORM_ELEMENTS);
+  threadgroup float scratch[SCRATCH_FLOATS];
+  const Team team = team_of(p.map.rows, group, tid);
+  a += start(team, p.map.stride[0]);
+  b += Add ? start(team, p.map.stride[1]) : 0;
+  residual += Add ? start(team, p.map.stride[2]) : 0;
+  y += start(team, p.map.stride[3]);
+  const bool round_sum = p.options.rounding != ROUND_ONCE;
+  const bool held = SIMD_WIDTH > 1 && team.width <= team.size * P::size * K;
+
+  P x[K];
+  LongSum squares = empty_sum();
+  EACH_BLOCK(block, team, P, K) {
+    load_sum<Add, K>(x, a, b, team, block, round_sum);
+    EACH(k, K) add_dot(squares, x[k], x[k]);
+    if (Add) EACH(k, K) store(residual, ordered_slot<P>(team, block, k), x[k]);
+  }
+  const float scale = inverse_rms(team_sum(squares, team, scratch), team.width, p.options);
+
+  EACH_BLOCK(block, team, P, K) {
+    if (!held) load_sum<Add, K>(x, a, b, team, block, round_sum);
+    EACH(k, K) {
+      const P w = load_weight<P>(weight, ordered_slot<P>(team, block, k), p.options);
+      x[k] = normalised<A>(x[k], scale, p.options) * w;
+    }
+    EACH(k, K) store(y, ordered_slot<P>(team, block, k), x[k]);
+  }
+}
+
+// With g = dy * w and r the inverse RMS: dx = r * (g - n(x) * mean(g * n(x))) + d_residual.
+// Each team takes many rows, and sums their dy * n(x) into its own row of `shares`.
+template <typename X, typename W, typename Y>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm_backward(
+    device const Y* dy [[buffer(0)]],
+    device const X* d_residual [[buffer(1)]],
+    device const X* x [[buffer(2)]],
+    device X* dx [[buffer(3)]],
+    device float* shares [[buffer(4)]],
+    device const W* weight [[buffer(5)]],
+    constant NormBackwardParams& p [[buffer(6)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<X, Y> P;
+  constexpr int K = in_flight<P>(NORM_BACKWARD_ELEMENTS);
+  // Two, used in turn: the barrier of each sum frees the other's scratch.
+  threadgroup float scratch[2 * SCRATCH_FLOATS];
+  const Team owner = team_of(p.map.rows, group, tid);
+  const bool held = SIMD_WIDTH > 1 && owner.width <= owner.size * P::size * K;
+  const bool dw_wanted = p.map.stride[4] != ABSENT;
+  shares += dw_wanted ? start(owner, p.map.stride[4]) : 0;
+
+  P xs[K], dys[K], dw[K];
+  EACH(k, K) dw[k] = filled<P>(0.0f);
+  for (uint64_t first = 0; first < p.all_rows; first += p.map.rows.count) {
+    Team team = owner;
+    team.row += first;
+    team.width = team.row < p.all_rows ? team.width : 0;
+    device const X* x_row = x + start(team, p.map.stride[2]);
+    device const Y* dy_row = dy + start(team, p.map.stride[0]);
+
+    LongSum squares = empty_sum(), products = empty_sum();
+    EACH_BLOCK(block, team, P, K) {
+      EACH(k, K) xs[k] = load<P>(x_row, ordered_slot<P>(team, block, k));
+      EACH(k, K) dys[k] = load<P>(dy_row, ordered_slot<P>(team, block, k));
+      EACH(k, K) {
+        const P w = load_weight<P>(weight, ordered_slot<P>(team, block, k), p.options);
+        add_dot(squares, xs[k], xs[k]);
+        add_dot(products, dys[k] * w, xs[k]);
+      }
+    }
+    const float r = inverse_rms(team_sum(squares, team, scratch), team.width, p.options);
+    const float mean = team_sum(products, team, scratch + SCRATCH_FLOATS) * r / float(team.width);
+
+    EACH_BLOCK(block, team, P, K) {
+      P passed[K];
+      EACH(k, K) {
+        Slot s = ordered_slot<P>(team, block, k);
+        if (!held) {
+          xs[k] = load<P>(x_row, s);
+          dys[k] = load<P>(dy_row, s);
+          dw[k] = dw_wanted && first > 0 ? load<P>(shares, s) : filled<P>(0.0f);
+        }
+        s.end = p.map.stride[1] == ABSENT ? 0 : s.end;
+        passed[k] = load<P>(d_residual + start(team, p.map.stride[1]), s);
+      }
+      EACH(k, K) {
+        const Slot s = ordered_slot<P>(team, block, k);
+        const P n = xs[k] * r;
+        const P g = dys[k] * load_weight<P>(weight, s, p.options);
+        if (p.map.stride[3] != ABSENT) {
+          store(dx + start(team, p.map.stride[3]), s, mad(mad(n, -mean, g), r, passed[k]));
+        }
+        dw[k] = mad(dys[k], n, dw[k]);
+        if (dw_wanted && !held) store(shares, s, dw[k]);
+      }
+    }
+  }
+  if (dw_wanted && held) EACH(k, K) store(shares, ordered_slot<P>(owner, 0, k), dw[k]);
+}
+
+// clang-format off
+// variants: rms_norm<false, X, X, W, Y> for H in halves; X in H float; W in H float; Y in H float
+// variants: rms_norm<true, A, B, W, Y> for H in halves; A in H float; B in H A; W in H float; Y in H float
+// variants: rms_norm_backward<X, W, Y> for H in halves; X in H float; W in H float; Y in H float

@@ -1,0 +1,57 @@
+"""Packages the sources, and compiles them if torch can be imported.
+
+The extension works only with the torch that it was built against. An isolated build, which pip and
+uv make by default, cannot see the user's torch, so its wheel carries the sources alone and the
+first import compiles them. With `--no-build-isolation` the wheel holds the binary too.
+"""
+
+import importlib
+import importlib.util
+import shutil
+import sys
+import types
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parent
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+# Imported under another name, since importing the package itself would load the extension.
+sys.modules["_build"] = types.ModuleType("_build")
+sys.modules["_build"].__path__ = [str(ROOT / "torch_metaltile" / "_build")]
+recipe = importlib.import_module("_build.recipe")
+binaries = importlib.import_module("_build.binaries")
+
+
+class CarrySources(build_py):
+    def run(self) -> None:
+        package = Path(self.build_lib, "torch_metaltile")
+        # What an earlier build left there would end up in the wheel.
+        if package.resolve() != recipe.PACKAGE:
+            shutil.rmtree(package, ignore_errors=True)
+        super().run()
+        for source in () if self.editable_mode else recipe.source_files(ROOT):
+            copy = package / "_sources" / source.relative_to(ROOT)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copy)
+
+
+class Compile(build_ext):
+    def run(self) -> None:
+        try:
+            binary = binaries.matching_binary()
+        except ImportError as error:
+            raise SystemExit(str(error)) from None
+        if not self.editable_mode:
+            shutil.copy(binary, Path(self.build_lib, "torch_metaltile"))
+
+
+class BinaryIfPossible(Distribution):
+    def has_ext_modules(self) -> bool:
+        return HAS_TORCH
+
+
+setup(distclass=BinaryIfPossible, cmdclass={"build_py": CarrySources, "build_ext": Compile})

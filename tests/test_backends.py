@@ -1,0 +1,86 @@
+"""Threads, instruction sets, CUDA streams and graphs, and the cache of compiled kernels."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torch_metaltile as mt
+
+from .helpers import assert_same_bits, python
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+def test_calls_from_many_threads(device):
+    inputs = [torch.randn(3, 100 + 8 * i).to(device) for i in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(mt.rms_norm, inputs))
+    for x, y in zip(inputs, results, strict=True):
+        assert_same_bits(y, mt.rms_norm(x))
+
+
+@needs_cuda
+def test_a_launch_goes_to_the_current_stream():
+    x = mt.neg(torch.zeros(1 << 20, device="cuda"))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        y = mt.neg(x.fill_(2))
+        assert y.unique().tolist() == [-2]
+
+
+@needs_cuda
+def test_a_scalar_on_the_device_needs_no_synchronisation():
+    x = torch.ones(4, 8, device="cuda", requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        mt.scalar_fma(x[0, 0], x, x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad[0, 0] == 34
+
+
+GRAPH = """
+import torch, torch_metaltile as mt
+x = torch.zeros(8, 256, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    residual, normed = mt.add_rms_norm(x, x)
+x.fill_(3)
+graph.replay()
+print(residual.mean().item(), round(normed.mean().item(), 4))
+"""
+
+
+@needs_cuda
+def test_first_use_inside_a_graph_with_an_empty_then_a_damaged_cache(tmp_path):
+    cache = {"METALTILE_CACHE": tmp_path}
+    assert python("-c", GRAPH, env=cache).stdout.split() == ["6.0", "1.0"]
+    [code] = tmp_path.glob("cuda/*.cubin")
+    whole = code.read_bytes()
+    code.write_bytes(whole[:-100])
+    assert python("-c", GRAPH, env=cache).stdout.split() == ["6.0", "1.0"]
+    assert len(code.read_bytes()) == len(whole)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has a choice of instruction set")
+@pytest.mark.parametrize(("capability", "name"), [("default", "SSE2"), ("avx2", "AVX2")])
+def test_the_narrower_instruction_sets(capability, name):
+    if name == "AVX2" and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+        pytest.skip("this processor has no AVX2")
+    env = {"ATEN_CPU_CAPABILITY": capability, "OMP_NUM_THREADS": 1}
+    report = python("-m", "torch_metaltile", "check", "--device", "cpu", env=env).stdout
+    assert name in report and "All passed" in report
+    python("-m", "pytest", "-q", "--device", "cpu", "tests/test_unary.py", env=env)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    x, weight = torch.randn(300, 1000), torch.randn(1000, requires_grad=True)
+    threads, grads = torch.get_num_threads(), []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        grads += torch.autograd.grad(mt.rms_norm(x, weight), weight, x)
+    torch.set_num_threads(threads)
+    assert_same_bits(*grads)

@@ -1,0 +1,56 @@
+"""Print the polynomial coefficients in metal/lib/maths.h, with the error of each fit.
+
+Each fit minimises the largest weighted error by Lawson's reweighted least squares.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, special
+
+LN2 = math.log(2)
+
+
+def fit(name: str, f: Callable[[Tensor], Tensor], low: float, high: float, degree: int) -> None:
+    """Fit `f` on [low, high] for relative error, and print the coefficients, constant first."""
+    angles = (torch.arange(4000, dtype=torch.float64) + 0.5) * math.pi / 4000
+    t = low + (high - low) * (1 - angles.cos()) / 2
+    basis = torch.vander(t, degree + 1, increasing=True) / f(t)[:, None]
+    weight = torch.ones_like(t)
+    for _ in range(200):
+        root = weight.sqrt()[:, None]
+        coefficients = torch.linalg.lstsq(basis * root, root, driver="gels").solution[:, 0]
+        error = (basis @ coefficients - 1).abs()
+        weight = weight * error / (weight * error).sum()
+    print(f"{name} ({error.max():.1e}):", ", ".join(f"{c:.9g}f" for c in coefficients.tolist()))
+
+
+def normal_tail(t: Tensor) -> Tensor:
+    """Phi(-a) * exp(a^2 / 2) / t, where t = 1 / (1 + 0.3 a)."""
+    return special.erfcx((1 / t - 1) / 0.3 / math.sqrt(2)) / 2 / t
+
+
+def erfinv_argument(t: Tensor) -> Tensor:
+    """The x at which sqrt(4 - log2(1 - x^2)) - 3.5 is t."""
+    return (-torch.expm1((4 - (t + 3.5) ** 2) * LN2)).sqrt()
+
+
+def erfinv_slope(t: Tensor) -> Tensor:
+    """(1 - x^2) times the derivative of erfinv."""
+    x = erfinv_argument(t)
+    return (1 - x * x) * math.sqrt(math.pi) / 2 * (x.erfinv() ** 2).exp()
+
+
+if __name__ == "__main__":
+    fit("expm1(x) / x", lambda x: x.expm1() / x, -0.5, 0.5, 6)
+    fit("log1p(e) / e", lambda e: e.log1p() / e, 0, 1, 8)
+    fit("tanh(x) / x in x^2", lambda s: s.sqrt().tanh() / s.sqrt(), 0, 0.36, 4)
+    fit("sinh(x) / x in x^2", lambda s: s.sqrt().sinh() / s.sqrt(), 0, 1, 3)
+    fit("erf(x) / x in x^2", lambda s: s.sqrt().erf() / s.sqrt(), 0, 1, 5)
+    fit("log2(erfc(a)) in a - 1", lambda t: special.erfc(t + 1).log2(), 0, 3, 6)
+    fit("normal tail", normal_tail, 1 / (1 + 0.3 * 14), 1, 8)
+    fit("erfinv(x) / x", lambda t: erfinv_argument(t).erfinv() / erfinv_argument(t), -1.5, 1.71, 13)
+    fit("erfinv slope", erfinv_slope, -1.5, 1.7, 11)
+    fit("CPU (2^f - 1) / f", lambda f: (f * LN2).expm1() / f, -0.5, 0.5, 5)
+    fit("CPU log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)

@@ -1,0 +1,13 @@
+"""Fused LLM kernels for PyTorch, written once in Metal, for MPS, CUDA and CPUs."""
+
+from . import nn as nn
+from . import reference as reference
+from .launches import record_launches as record_launches
+from .ops.cast import *
+from .ops.embedding import *
+from .ops.fma import *
+from .ops.gate import *
+from .ops.norm import *
+from .ops.unary import *
+
+__version__ = "0.1.0"

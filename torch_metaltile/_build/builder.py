@@ -1,0 +1,93 @@
+"""Runs a recipe through ninja, which rebuilds only what changed."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import toolchain
+from .recipe import Recipe
+
+GIGABYTES_A_JOB = 1.5
+
+RULES = """\
+rule compile
+  command = $cxx $flags $own -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = $name
+rule link
+  command = $cxx $in $link -o $out
+  description = link
+"""
+
+
+def _path(path: Path | str) -> str:
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def _words(words: Sequence[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def _write_if_changed(path: Path, text: str) -> None:
+    if not path.exists() or path.read_text(encoding="utf-8") != text:
+        path.write_text(text, encoding="utf-8")
+
+
+def _ninja_file(recipe: Recipe, compiler: Sequence[str]) -> str:
+    lines = [
+        f"cxx = {_words(compiler)}",
+        f"flags = {_words(recipe.flags)}",
+        f"link = {_words(recipe.link_flags)}",
+        RULES,
+    ]
+    if recipe.prelude:
+        # Both GCC and Clang take prelude.h.gch for prelude.h, if it is there.
+        lines += ["build prelude.h.gch: compile prelude.h", "  own = -x c++-header", "  name = headers"]
+    for unit in recipe.units:
+        precompiled = recipe.prelude and unit.uses_prelude
+        flags = [*unit.flags, *(["-include", "prelude.h"] if precompiled else [])]
+        needs = " | prelude.h.gch" if precompiled else ""
+        lines.append(f"build {_path(unit.name)}.o: compile {_path(unit.source)}{needs}")
+        lines += [f"  own = {_words(flags)}", f"  name = {_path(unit.name)}"]
+    objects = " ".join(f"{_path(unit.name)}.o" for unit in recipe.units)
+    return "\n".join([*lines, f"build library.so: link {objects}", ""])
+
+
+def _jobs() -> str:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return os.environ.get("MAX_JOBS") or str(max(1, min(cores or 1, int(memory / GIGABYTES_A_JOB))))
+
+
+def build(recipe: Recipe, folder: Path, binary: Path, compiler: Sequence[str]) -> None:
+    """Builds in `folder`. The binary appears whole or not at all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, text in recipe.generated.items():
+        _write_if_changed(path, text)
+    if recipe.prelude:
+        _write_if_changed(folder / "prelude.h", f'#include "{recipe.prelude}"\n')
+    _write_if_changed(folder / "build.ninja", _ninja_file(recipe, compiler))
+
+    # On a terminal ninja shows its progress, on one line.
+    watched = sys.stderr is not None and sys.stderr.isatty()
+    done = subprocess.run(
+        [toolchain.ninja(), "-j", _jobs()],
+        cwd=folder,
+        stdout=sys.stderr if watched else subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode != 0:
+        log = done.stdout or ""
+        raise toolchain.BuildError(f"{compiler[0]} failed\n{log[max(log.find('FAILED'), 0) :][:8000]}")
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    partial = binary.with_suffix(f".{os.getpid()}")
+    shutil.copy2(folder / "library.so", partial)
+    partial.replace(binary)

@@ -1,0 +1,60 @@
+"""Finds the compiler, and says in one line what is wrong when this machine cannot build."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+
+class BuildError(ImportError):
+    """The extension could not be built. The first line of the message says why."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"torch_metaltile cannot build its extension: {reason}")
+
+
+def _mac_problem() -> str | None:
+    if platform.machine() != "arm64":
+        return "this Python is for Intel (Rosetta?); use an arm64 Python on Apple silicon"
+    release = platform.mac_ver()[0]
+    # A Python built with an old SDK is told 10.16 for any newer macOS.
+    if release and release != "10.16" and int(release.split(".")[0]) < 14:
+        return f"it needs macOS 14 or later, and this is {release}"
+    # /usr/bin/clang++ is there even without the tools, and would open a dialog.
+    found = subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True, text=True, check=False)
+    if found.returncode != 0 or not Path(found.stdout.strip()).is_dir():
+        return "Apple's Command Line Tools are missing; run `xcode-select --install`"
+    return None
+
+
+def compiler() -> list[str]:
+    """The command that compiles C++ here. `CXX` overrides it."""
+    system = platform.system()
+    if system not in ("Darwin", "Linux"):
+        raise BuildError(f"it runs on macOS and Linux, not on {system}")
+    if system == "Darwin" and (problem := _mac_problem()):
+        raise BuildError(problem)
+    # By its path on a Mac, so that Homebrew's or conda's compiler is not picked up.
+    command = shlex.split(os.environ.get("CXX", "")) or [
+        "/usr/bin/clang++" if system == "Darwin" else "c++"
+    ]
+    if not shutil.which(command[0]):
+        raise BuildError(f"no C++ compiler ({command[0]} was not found); install one, or set CXX")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError("Python's headers are missing; install them (on Debian, python3-dev)")
+    return command
+
+
+def ninja() -> str:
+    """The ninja that pip installed for us, even if its folder is not on the PATH."""
+    try:
+        from ninja import BIN_DIR
+    except ImportError:
+        BIN_DIR = ""
+    found = shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja")
+    if not found:
+        raise BuildError("ninja was not found; run `pip install ninja`")
+    return found

@@ -1,0 +1,71 @@
+"""Loads the extension, and is the wrappers' way into it."""
+
+import importlib.util
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ._build.binaries import cache_folder, matching_binary
+
+
+def _load(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"{__package__}._C", path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        reason = f"torch_metaltile cannot load {path}; delete it to have it rebuilt ({error})"
+        raise ImportError(reason) from None
+    spec.loader.exec_module(module)
+    return module
+
+
+def _nvrtc_candidates() -> list[str]:
+    """The NVRTC of torch's CUDA version: from NVIDIA's wheels, or else the system's."""
+    major = (torch.version.cuda or "13").split(".")[0]
+    name = f"libnvrtc.so.{major}"
+    wheels = importlib.util.find_spec("nvidia")
+    folders = (wheels and wheels.submodule_search_locations) or []
+    return [*(str(path) for folder in folders for path in Path(folder).glob(f"*/lib/{name}")), name]
+
+
+def op_names() -> list[str]:
+    """The names of all ops in `torch.ops.metaltile`."""
+    qualified = torch._C._dispatch_get_all_op_names()
+    ours = (name.removeprefix("metaltile::") for name in qualified if name.startswith("metaltile::"))
+    return sorted(name for name in ours if "." not in name)
+
+
+extension = _load(matching_binary())
+extension.configure_cuda(_nvrtc_candidates(), str(cache_folder() / "cuda"))
+
+_fast = SimpleNamespace(
+    **{
+        name: extension.fast_call(f"metaltile::{name}", getattr(torch.ops.metaltile, name).default)
+        for name in op_names()
+    }
+)
+
+
+def ops() -> Any:
+    """`torch.ops.metaltile` while compiling, and otherwise the same ops by a shorter way."""
+    return torch.ops.metaltile if is_compiling() else _fast
+
+
+def elementwise(name: str, out: Tensor | None, *arguments: object) -> Tensor:
+    """Calls an op that has an `out` overload."""
+    if out is None:
+        return getattr(ops(), name)(*arguments)
+    if not is_compiling():
+        getattr(torch.ops.metaltile, name).out(*arguments, out=out)
+        return out
+    result = getattr(torch.ops.metaltile, name)(*arguments)
+    if (result.shape, result.dtype, result.device) != (out.shape, out.dtype, out.device):
+        raise RuntimeError(f"{name}: out must have the shape, dtype and device of the result")
+    if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
+        raise RuntimeError(f"{name}: out= has no gradient, but an argument requires one")
+    return out.copy_(result)

@@ -1,0 +1,62 @@
+"""Checks and times the ops at the sizes of a mixture-of-experts model."""
+
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from .. import machine
+from ..launches import all_launches
+from ..manifest.calls import bound, build, invoke
+from ..manifest.model import Case, Entry
+from ..manifest.verify import check_outputs
+from ..timing import race
+
+PHASES = {"moe-decode": "Decode, 1 token", "moe-prefill": "Prefill, 512 tokens"}
+
+
+def _launches(call: Callable[[], object]) -> int:
+    with all_launches() as launches:
+        call()
+    return len(launches)
+
+
+def _cells(case: Case, device: str) -> list[str]:
+    entry, arguments = case.entry, build(case, device)
+    check_outputs(case, arguments, invoke(entry.wrapper, arguments))
+    ours, eager = (bound(entry, f, arguments) for f in (entry.wrapper, entry.function("eager")))
+    times = race({"ours": ours, "eager": eager}, device, rounds=5)
+    return [
+        f"{times['ours'].median * 1e6:,.1f}",
+        f"{times['eager'].median * 1e6:,.1f}",
+        f"{times['eager'].median / times['ours'].median:.1f}x",
+        f"{_launches(ours)} / {_launches(eager)}",
+        "[green]right[/]",
+    ]
+
+
+def run(device: str, entries: Sequence[Entry]) -> int:
+    console = Console(highlight=False)
+    simulated = machine.is_simulated(device)
+    console.print(f"torch-metaltile on {device} ({machine.describe(device)})")
+    if simulated:
+        console.print("Times are simulated, on fewer tokens, and say nothing about a real GPU.")
+    failures = []
+    for label, title in PHASES.items():
+        numbers = ("ours, us", "eager, us", "speed-up", "launches")
+        table = Table(title, *(Column(n, justify="right") for n in numbers), "result", box=box.SIMPLE_HEAD)
+        cases = [c for entry in entries for c in entry.cases() if c.label.startswith(f"{label}/")]
+        with console.status(title):
+            for case in cases:
+                try:
+                    table.add_row(case.entry.name, *_cells(case.capped() if simulated else case, device))
+                except (AssertionError, RuntimeError, SyntaxError) as error:
+                    table.add_row(case.entry.name, "", "", "", "", "[red]FAILED[/]")
+                    failures.append(f"{case.id}: {error}")
+        console.print(table)
+    console.print("Qwen3-30B-A3B's sizes, in bfloat16 (float32 where an op takes that).")
+    console.print("Launches are ours / eager's. Each result is checked against float64.")
+    for failure in failures:
+        console.print(failure, markup=False)
+    return int(bool(failures))

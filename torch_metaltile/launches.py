@@ -1,0 +1,72 @@
+"""Seeing which kernels run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ._native import extension
+
+
+class Launch(NamedTuple):
+    """One kernel. Work that an op leaves to torch is named `aten::...`, and has no grid."""
+
+    kernel: str
+    device: str
+    groups: int
+    threads: int
+    aligned: bool
+
+
+class Launches(Sequence[Launch]):
+    """The launches so far, in order."""
+
+    def __init__(self, recording: Any) -> None:
+        self._recording = recording
+
+    def __iter__(self) -> Iterator[Launch]:
+        return (Launch(*fields) for fields in self._recording.launches())
+
+    def __len__(self) -> int:
+        return len(self._recording.launches())
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+@contextmanager
+def record_launches() -> Iterator[Launches]:
+    """Collects an entry for each kernel that this library's ops launch, on any thread."""
+    recording = extension.Recording()
+    try:
+        yield Launches(recording)
+    finally:
+        recording.close()
+
+
+class _TorchOps(TorchDispatchMode):
+    NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "lift_fresh", "sym_")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "aten" and not (func.is_view or func.__name__.startswith(self.NO_KERNEL)):
+            self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def all_launches() -> Iterator[list[str]]:
+    """Names, once the block ends, our launches and torch's: one for each op that is no view."""
+    with record_launches() as ours, _TorchOps() as theirs:
+        yield theirs.names
+    theirs.names += [launch.kernel for launch in ours]

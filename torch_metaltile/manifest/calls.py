@@ -1,0 +1,89 @@
+"""Turns a case into the arguments of a call."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .expressions import DTYPES
+from .model import Case, Entry, TensorSpec
+
+Arguments = dict[str, Any]
+
+
+def dtype_of(case: Case, spec: TensorSpec) -> torch.dtype:
+    return getattr(torch, spec.dtype(case.values))
+
+
+def tensor_for(case: Case, spec: TensorSpec, device: str, generator: torch.Generator | None) -> Tensor:
+    """Normal numbers, or uniform ones within the spec's `values`."""
+    shape, dtype = case.shape(spec), dtype_of(case, spec)
+    order = spec.order or list(range(len(shape)))
+    stored = [shape[d] for d in order]
+    if generator is None:
+        data = torch.empty(stored, dtype=dtype, device=device)
+    else:
+        data = torch.empty(stored, device=generator.device)
+        if spec.values:
+            low, high = (limit(case.values) for limit in spec.values)
+            data.uniform_(low, high, generator=generator)
+        else:
+            data.normal_(generator=generator)
+        data = (data if dtype.is_floating_point else data.floor_()).to(dtype).to(device)
+    return data.permute([order.index(d) for d in range(len(order))]).detach()
+
+
+def build(case: Case, device: str, seed: int | None = 0) -> Arguments:
+    """The arguments by name. With no seed, the tensors are left unwritten."""
+    source = "cuda" if device.startswith("cuda") else "cpu"
+    generator = None if seed is None else torch.Generator(source).manual_seed(seed)
+    arguments: Arguments = {}
+    for name, spec in case.inputs.items():
+        made = [tensor_for(case, spec, device, generator) for _ in range(spec.count or 1)]
+        arguments[name] = made if spec.count else made[0]
+    for name in case.entry.params:
+        value = case.values[name]
+        arguments[name] = getattr(torch, value) if value in DTYPES else value
+    return arguments
+
+
+def invoke(function: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
+    """The outputs, as a flat list. The first argument goes by position: torch calls it `input`."""
+    first, *rest = arguments
+    return tree_leaves(function(arguments[first], **{name: arguments[name] for name in rest}))
+
+
+def bound(entry: Entry, function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
+    """The call as a user would write it, with nothing left to work out while it is timed."""
+    call = inspect.signature(entry.wrapper).bind(**arguments)
+    args, kwargs = call.args, call.kwargs
+    return lambda: function(*args, **kwargs)
+
+
+def mapped(arguments: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    return tree_map_only(Tensor, change, arguments)
+
+
+def differentiable(entry: Entry, arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that have a gradient, with their names."""
+    for name, spec in entry.inputs.items():
+        if entry.differentiable and spec.gradient and name in arguments:
+            yield from ((name, t) for t in tree_leaves(arguments[name]) if t.is_floating_point())
+
+
+def output_specs(case: Case) -> list[tuple[str, TensorSpec]]:
+    """One for each output tensor."""
+    outputs = case.entry.outputs.items()
+    return [(name, spec) for name, spec in outputs for _ in range(spec.count or 1)]
+
+
+def bytes_moved(case: Case) -> int:
+    """The least that a forward call reads and writes. Each tensor's name stands for its bytes."""
+    sizes = dict.fromkeys(case.entry.inputs, 0)
+    for name, spec in (*case.inputs.items(), *case.entry.outputs.items()):
+        sizes[name] = math.prod(case.shape(spec)) * dtype_of(case, spec).itemsize * (spec.count or 1)
+    return int(case.entry.bytes(case.values | sizes))

@@ -1,0 +1,176 @@
+"""What a manifest entry holds. The loader fills these classes by their fields' names and types."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .expressions import FLOATS, Expression
+
+# Both sides of each pack width, of the SIMD width, and of what a team holds in registers.
+WIDTHS = [0, 1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 127, 128, 136, 257, 1024, 1031, 4096, 4104,
+          8192, 8200, 8203]  # fmt: skip
+NAMED_LISTS = {"floats": list(FLOATS), "widths": WIDTHS}
+
+Kind = Literal[
+    "exact", "equal", "unary", "gelu", "rounded", "like_eager", "unary_gradient"
+]
+
+
+@dataclass(frozen=True)
+class Dimension:
+    edges: list[int]
+    cap: int | None = None
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: list[Expression]
+    dtype: Expression
+    dtypes: list[str] = field(default_factory=lambda: list(FLOATS))
+    optional: bool = False
+    count: int | None = None
+    values: list[Expression] | None = None
+    order: list[int] | None = None
+    gradient: bool = True
+
+
+@dataclass(frozen=True)
+class Parameter:
+    default: Any
+    choices: list[Any] | None = None
+    tries: list[Any] = field(default_factory=list)
+
+    @property
+    def values(self) -> list[Any]:
+        return self.choices or [self.default, *self.tries]
+
+
+@dataclass(frozen=True)
+class Rule:
+    holds: Expression
+    broken_by: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    kind: Kind
+    gradient: Kind = "like_eager"
+    roundings: dict[Expression, Expression] = field(default_factory=dict)
+    terms: list[str] | str | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    dims: dict[str, int]
+    dtypes: list[str | dict[str, str]]
+    present: list[str] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    only: Literal["cpu", "gpu"] | None = None
+    backward: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    family: str
+    file: str
+    dims: dict[str, Dimension]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    reference: str
+    tolerance: Tolerance
+    bytes: Expression
+    flops: Expression
+    workloads: list[Workload]
+    params: dict[str, Parameter] = field(default_factory=dict)
+    rules: list[Rule] = field(default_factory=list)
+    selects: list[str] = field(default_factory=list)
+    independent: str | None = None
+    eager: str | None = None
+    backward: str | None = None
+    differentiable: bool = True
+    autocast: list[str] = field(default_factory=list)
+    launches: int | None = 1
+
+    @property
+    def dtype_variables(self) -> dict[str, list[str]]:
+        """Each name that stands for a dtype, with the dtypes that it may be."""
+        return {name: spec.dtypes for spec in self.inputs.values() for name in spec.dtype.names}
+
+    @property
+    def wrapper(self) -> Callable[..., Any]:
+        return self.resolve(self.name)
+
+    def function(self, role: Literal["reference", "eager"]) -> Callable[..., Any]:
+        return self.resolve(getattr(self, role) or self.reference)
+
+    def resolve(self, name: str) -> Callable[..., Any]:
+        """A function of torch's, or of the family's module."""
+        module, _, attribute = name.rpartition(".")
+        if module and module.split(".")[0] != "torch":
+            raise AttributeError(f"{name} is neither torch's nor in the family's module")
+        return getattr(importlib.import_module(module or f"torch_metaltile.ops.{self.family}"), attribute)
+
+    def cases(self) -> Iterator["Case"]:
+        for workload in self.workloads:
+            for given in workload.dtypes:
+                named = given if isinstance(given, dict) else {}
+                main = given if isinstance(given, str) else next(iter(given.values()))
+                dtypes = {
+                    name: named.get(name, main if main in allowed else allowed[0])
+                    for name, allowed in self.dtype_variables.items()
+                }
+                label = f"{workload.label}/{'+'.join(named.values()) or main}"
+                values = {**workload.dims, **dtypes, **workload.params}
+                yield Case(self, label, values, tuple(workload.present), workload.only, workload.backward)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of an op: the value of each dimension, dtype variable and parameter."""
+
+    entry: Entry
+    label: str
+    given: dict[str, Any]
+    present: tuple[str, ...] = ()
+    only: str | None = None
+    backward: bool = False
+
+    @property
+    def id(self) -> str:
+        return f"{self.entry.name}/{self.label}"
+
+    def __repr__(self) -> str:
+        return f"<{self.id} {self.given} with {list(self.present)}>"
+
+    @property
+    def values(self) -> dict[str, Any]:
+        entry = self.entry
+        defaults = {name: parameter.default for name, parameter in entry.params.items()}
+        return {**defaults, **{name: name in self.inputs for name in entry.inputs}, **self.given}
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        specs = self.entry.inputs.items()
+        return {name: spec for name, spec in specs if not spec.optional or name in self.present}
+
+    def shape(self, spec: TensorSpec) -> tuple[int, ...]:
+        """A dimension whose expression gives None is left out."""
+        values = self.values
+        return tuple(size for dim in spec.shape if (size := dim(values)) is not None)
+
+    def is_valid(self) -> bool:
+        return all(rule.holds(self.values) for rule in self.entry.rules)
+
+    def changed(self, **values: Any) -> "Case":
+        return Case(self.entry, self.label, {**self.given, **values}, self.present, self.only, self.backward)
+
+    def capped(self) -> "Case":
+        """The same case, small enough for a test."""
+        caps = {name: dim.cap for name, dim in self.entry.dims.items() if dim.cap}
+        return self.changed(**{name: min(cap, self.given[name]) for name, cap in caps.items()})
+
+    def runs_on(self, device: str) -> bool:
+        return self.only is None or (self.only == "cpu") == (device == "cpu")

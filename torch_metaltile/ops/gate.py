@@ -1,0 +1,43 @@
+"""Gated activations."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._native import elementwise
+from .unary import Approximate, gelu_reference
+
+__all__ = ["gelu_mul", "sigmoid_mul", "silu_mul"]
+
+
+def sigmoid_mul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`a * sigmoid(b)`."""
+    return elementwise("sigmoid_mul", out, a, b)
+
+
+def silu_mul(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`, the activation of a SwiGLU block."""
+    return elementwise("silu_mul", out, gate, up)
+
+
+def gelu_mul(
+    gate: Tensor, up: Tensor, approximate: Approximate = "none", *, out: Tensor | None = None
+) -> Tensor:
+    """`gelu(gate, approximate) * up`, the activation of a GeGLU block."""
+    return elementwise("gelu_mul", out, gate, up, approximate)
+
+
+def sigmoid_mul_reference(a: Tensor, b: Tensor) -> Tensor:
+    return a * b.sigmoid()
+
+
+def silu_mul_reference(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def gelu_mul_reference(gate: Tensor, up: Tensor, approximate: Approximate = "none") -> Tensor:
+    return gelu_reference(gate, approximate) * up
+
+
+def gelu_mul_terms(gate: Tensor, up: Tensor, approximate: Approximate = "none") -> Tensor:
+    """What the error is measured against: GELU's own bound is absolute in its negative tail."""
+    return gelu_reference(gate, approximate).abs().clamp(min=0.1) * up.abs()

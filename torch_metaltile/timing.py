@@ -1,0 +1,45 @@
+"""Times rivals against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from .machine import is_simulated, synchronize
+
+
+class Timing(NamedTuple):
+    """Seconds a call: the median of the rounds, and their extremes."""
+
+    median: float
+    fastest: float
+    slowest: float
+
+
+def _seconds(call: Callable[[], object], count: int, device: str) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) / count
+
+
+def race(
+    rivals: Mapping[str, Callable[[], object]], device: str, rounds: int = 9, seconds: float = 0.02
+) -> dict[str, Timing]:
+    """Wall time a call, in rounds of about `seconds` that take the rivals in turn."""
+    if is_simulated(device):
+        rounds, seconds = 1, 0
+    counts = {}
+    for name, call in rivals.items():
+        call()  # compiles
+        counts[name] = 1
+        while (spent := _seconds(call, counts[name], device) * counts[name]) < seconds / 4:
+            counts[name] *= 4
+        counts[name] = max(1, round(counts[name] * seconds / spent))
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, call in rivals.items():
+            times[name].append(_seconds(call, counts[name], device))
+    return {name: Timing(statistics.median(t), min(t), max(t)) for name, t in times.items()}
