@@ -18,7 +18,11 @@ from .suite import Suite
 def parser_of_options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--op", action="append", help="an op, a pattern such as 'cast_*' or a family; may be repeated")
+    add(
+        "--op",
+        action="append",
+        help="an op, a pattern such as 'cast_*' or a family; may be repeated",
+    )
     add("--case", action="append", help="a pattern, or a part of a case id; may be repeated")
     add("--device", choices=devices(), default=devices()[0])
     add("--rivals", nargs="*", choices=rivals.NAMES, default=rivals.NAMES)
@@ -39,7 +43,9 @@ def main() -> int:
         if options.compare:
             print("\n".join(comparison(*map(Results.load, options.compare))))
             return 0
-        cases = [c for entry in select(options.op) for c in entry.cases() if c.runs_on(options.device)]
+        cases = [
+            c for entry in select(options.op) for c in entry.cases() if c.runs_on(options.device)
+        ]
     except (ResultsError, ValueError) as error:
         parser.error(str(error))
     cases = [c for c in cases if any(fnmatch(c.id, f"*{part}*") for part in options.case or [""])]
@@ -57,7 +63,9 @@ def main() -> int:
 
     if "compile" in options.rivals:
         importlib.import_module("torch._inductor.compile_fx")  # once, before the processes fork
-    suite = Suite(options.device, options.rivals, options.rounds, options.timeout, options.isolate == "case")
+    suite = Suite(
+        options.device, options.rivals, options.rounds, options.timeout, options.isolate == "case"
+    )
     results = suite.run(cases, path)
     print(f"Saved {path}")
     return int(any("error" in row for row in results.rows.values()))

@@ -108,7 +108,9 @@ def measure(case: Case, device: str, wanted: Collection[str], rounds: int) -> di
     with record_launches() as launches:
         output_bytes = sum(y.nbytes for y in tree_leaves(calls["ours"]()))
     if not case.backward:
-        calls |= {name: call for name, call in limits(case, arguments, device).items() if name in wanted}
+        calls |= {
+            name: call for name, call in limits(case, arguments, device).items() if name in wanted
+        }
 
     times = race(calls, device, rounds, seconds=0.005 if device == "cuda" else 0.02)
     return {
@@ -116,7 +118,9 @@ def measure(case: Case, device: str, wanted: Collection[str], rounds: int) -> di
         "flops": int(entry.flops(case.values)),
         "output_bytes": output_bytes,
         "kernels": list(dict.fromkeys(launch.kernel for launch in launches)),
-        "microseconds": {name: [float(f"{t * 1e6:.4g}") for t in timing] for name, timing in times.items()},
+        "microseconds": {
+            name: [float(f"{t * 1e6:.4g}") for t in timing] for name, timing in times.items()
+        },
         "peak_bytes": peaks,
         "failed_rivals": failed,
     }

@@ -64,14 +64,21 @@ def spread(row: dict[str, Any]) -> float:
 def summary(row: dict[str, Any]) -> str:
     if "error" in row:
         return f"FAILED: {row['error']}"
-    ratios = (f"{speed_up(row, name):.2f}x {name}" for name in row["microseconds"] if name != "ours")
+    ratios = (
+        f"{speed_up(row, name):.2f}x {name}" for name in row["microseconds"] if name != "ours"
+    )
     failures = (f"{name} failed ({why})" for name, why in row["failed_rivals"].items())
-    return "  ".join([f"{median(row, 'ours'):9.1f} us", f"±{spread(row) / 2:3.0%}", *ratios, *failures])
+    return "  ".join(
+        [f"{median(row, 'ours'):9.1f} us", f"±{spread(row) / 2:3.0%}", *ratios, *failures]
+    )
 
 
 def comparison(old: Results, new: Results) -> list[str]:
     """A line for each case in either file."""
-    lines = [f"{name}: {r.run['hardware']}, commit {r.run.get('commit')}" for name, r in (("old", old), ("new", new))]
+    lines = [
+        f"{name}: {r.run['hardware']}, commit {r.run.get('commit')}"
+        for name, r in (("old", old), ("new", new))
+    ]
     width = max(map(len, old.rows | new.rows), default=0)
     for id_ in old.rows | new.rows:
         before, after = old.rows.get(id_), new.rows.get(id_)

@@ -27,7 +27,9 @@ def liger(case: Case, device: str) -> Function | None:
 
     # Not in place: Liger would otherwise overwrite the incoming gradient, which the rivals share.
     functions: dict[str, Function] = {
-        "rms_norm": lambda x, w, eps, **o: ops.LigerRMSNormFunction.apply(x, w, eps, *mode(o), False),
+        "rms_norm": lambda x, w, eps, **o: ops.LigerRMSNormFunction.apply(
+            x, w, eps, *mode(o), False
+        ),
         "add_rms_norm": lambda a, b, w, eps, **o: ops.LigerFusedAddRMSNormFunction.apply(
             a, b, w, eps, *mode(o), False
         )[::-1],
@@ -51,7 +53,9 @@ def mlx(case: Case, device: str) -> Callable[..., Callable[[], object]] | None:
         "silu_mul": mx.compile(lambda gate, up: gate * mx.sigmoid(gate) * up),
     }
     name = case.entry.name
-    function = functions.get(name) or (getattr(mx, name, None) if case.entry.family == "unary" else None)
+    function = functions.get(name) or (
+        getattr(mx, name, None) if case.entry.family == "unary" else None
+    )
 
     def to_mlx(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -62,12 +62,22 @@ class Suite:
         if "error" in description:
             raise SystemExit(f"{self.device} cannot be used: {description['error']}")
         results = Results(description, {})
-        print(description["hardware"] + (": all times are simulated" if description["simulated"] else ""))
+        print(
+            description["hardware"]
+            + (": all times are simulated" if description["simulated"] else "")
+        )
         width = max(len(case.id) for case in cases)
-        batches = itertools.groupby(cases, lambda c: c.id if self.process_for_each_case else c.entry.name)
+        batches = itertools.groupby(
+            cases, lambda c: c.id if self.process_for_each_case else c.entry.name
+        )
         for _, batch in batches:
-            for case_id, row in in_processes(self.measure, [case.id for case in batch], self.seconds):
+            for case_id, row in in_processes(
+                self.measure, [case.id for case in batch], self.seconds
+            ):
                 results.rows[case_id] = row
                 results.save(path)
-                print(f"[{len(results.rows):3}/{len(cases)}] {case_id:{width}} {summary(row)}", flush=True)
+                print(
+                    f"[{len(results.rows):3}/{len(cases)}] {case_id:{width}} {summary(row)}",
+                    flush=True,
+                )
         return results

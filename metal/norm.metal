@@ -3,26 +3,19 @@
 
 // One block of a + b, or of a alone.
 template <bool Add, int K, typename P, typename A, typename B>
-INLINE void load_sum(
-    thread P* x, device const A* a, device const B* b, Team team, uint block, bool round) {
+INLINE void load_sum(thread P* x, device const A* a, device const B* b, Team team, uint block) {
   EACH(k, K) x[k] = load<P>(a, ordered_slot<P>(team, block, k));
-  if (Add) {
+  if (Add)
     EACH(k, K) x[k] = x[k] + load<P>(b, ordered_slot<P>(team, block, k));
-    EACH(k, K) x[k] = round ? rounded<A>(x[k]) : x[k];
-  }
 }
 
 // residual = a + b, and y = n(residual) * (weight + offset). A is at least as wide as B.
 template <bool Add, typename A, typename B, typename W, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm(
-    device const A* a [[buffer(0)]],
-    device const B* b [[buffer(1)]],
-    device A* residual [[buffer(2)]],
-    device Y* y [[buffer(3)]],
-    device const W* weight [[buffer(4)]],
-    constant NormParams& p [[buffer(5)]],
-    uint group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    device const A* a [[buffer(0)]], device const B* b [[buffer(1)]],
+    device A* residual [[buffer(2)]], device Y* y [[buffer(3)]],
+    device const W* weight [[buffer(4)]], constant NormParams& p [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   // The order of summation depends on A alone, so that Y changes nothing but the last rounding.
   typedef PackOf<A> P;
   constexpr int K = in_flight<P>(NORM_ELEMENTS);
@@ -32,20 +25,24 @@ template <bool Add, typename A, typename B, typename W, typename Y>
   b += Add ? start(team, p.map.stride[1]) : 0;
   residual += Add ? start(team, p.map.stride[2]) : 0;
   y += start(team, p.map.stride[3]);
-  const bool round_sum = p.options.rounding != ROUND_ONCE;
+  const bool use_residual = Add && (p.options.rounding != ROUND_ONCE || sizeof(A) == 4);
   const bool held = SIMD_WIDTH > 1 && team.width <= team.size * P::size * K;
 
   P x[K];
   LongSum squares = empty_sum();
   EACH_BLOCK(block, team, P, K) {
-    load_sum<Add, K>(x, a, b, team, block, round_sum);
+    load_sum<Add, K>(x, a, b, team, block);
+    if (Add)
+      EACH(k, K) store(residual, ordered_slot<P>(team, block, k), x[k]);
+    if (use_residual)
+      EACH(k, K) x[k] = rounded<A>(x[k]);
     EACH(k, K) add_dot(squares, x[k], x[k]);
-    if (Add) EACH(k, K) store(residual, ordered_slot<P>(team, block, k), x[k]);
   }
   const float scale = inverse_rms(team_sum(squares, team, scratch), team.width, p.options);
 
   EACH_BLOCK(block, team, P, K) {
-    if (!held) load_sum<Add, K>(x, a, b, team, block, round_sum);
+    if (!held && use_residual) load_sum<false, K>(x, residual, b, team, block);
+    if (!held && !use_residual) load_sum<Add, K>(x, a, b, team, block);
     EACH(k, K) {
       const P w = load_weight<P>(weight, ordered_slot<P>(team, block, k), p.options);
       x[k] = normalised<A>(x[k], scale, p.options) * w;
@@ -58,15 +55,10 @@ template <bool Add, typename A, typename B, typename W, typename Y>
 // Each team takes many rows, and sums their dy * n(x) into its own row of `shares`.
 template <typename X, typename W, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm_backward(
-    device const Y* dy [[buffer(0)]],
-    device const X* d_residual [[buffer(1)]],
-    device const X* x [[buffer(2)]],
-    device X* dx [[buffer(3)]],
-    device float* shares [[buffer(4)]],
-    device const W* weight [[buffer(5)]],
-    constant NormBackwardParams& p [[buffer(6)]],
-    uint group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    device const Y* dy [[buffer(0)]], device const X* d_residual [[buffer(1)]],
+    device const X* x [[buffer(2)]], device X* dx [[buffer(3)]], device float* shares [[buffer(4)]],
+    device const W* weight [[buffer(5)]], constant NormBackwardParams& p [[buffer(6)]],
+    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<X, Y> P;
   constexpr int K = in_flight<P>(NORM_BACKWARD_ELEMENTS);
   // Two, used in turn: the barrier of each sum frees the other's scratch.
@@ -101,14 +93,14 @@ template <typename X, typename W, typename Y>
     EACH_BLOCK(block, team, P, K) {
       P passed[K];
       EACH(k, K) {
-        Slot s = ordered_slot<P>(team, block, k);
+        const Slot s = ordered_slot<P>(team, block, k);
         if (!held) {
           xs[k] = load<P>(x_row, s);
           dys[k] = load<P>(dy_row, s);
-          dw[k] = dw_wanted && first > 0 ? load<P>(shares, s) : filled<P>(0.0f);
+          dw[k] = load_if<P>(dw_wanted && first > 0, shares, s);
         }
-        s.end = p.map.stride[1] == ABSENT ? 0 : s.end;
-        passed[k] = load<P>(d_residual + start(team, p.map.stride[1]), s);
+        passed[k] =
+            load_if<P>(p.map.stride[1] != ABSENT, d_residual + start(team, p.map.stride[1]), s);
       }
       EACH(k, K) {
         const Slot s = ordered_slot<P>(team, block, k);
@@ -122,7 +114,8 @@ template <typename X, typename W, typename Y>
       }
     }
   }
-  if (dw_wanted && held) EACH(k, K) store(shares, ordered_slot<P>(owner, 0, k), dw[k]);
+  if (dw_wanted && held)
+    EACH(k, K) store(shares, ordered_slot<P>(owner, 0, k), dw[k]);
 }
 
 // clang-format off

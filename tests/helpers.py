@@ -65,7 +65,9 @@ def kernels_of(call):
 
 
 def combinations(options):
-    return [dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())]
+    return [
+        dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())
+    ]
 
 
 def python(*arguments, check=True, env=None, cwd=ROOT):
@@ -75,6 +77,8 @@ def python(*arguments, check=True, env=None, cwd=ROOT):
 
 def run(*command, check=True, env=None, cwd=ROOT):
     environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, cwd=cwd)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=environment, cwd=cwd
+    )
     assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-3000:]
     return done

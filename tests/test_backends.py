@@ -65,7 +65,9 @@ def test_first_use_inside_a_graph_with_an_empty_then_a_damaged_cache(tmp_path):
     assert len(code.read_bytes()) == len(whole)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has a choice of instruction set")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="only x86 has a choice of instruction set"
+)
 @pytest.mark.parametrize(("capability", "name"), [("default", "SSE2"), ("avx2", "AVX2")])
 def test_the_narrower_instruction_sets(capability, name):
     if name == "AVX2" and torch.backends.cpu.get_cpu_capability() == "DEFAULT":

@@ -48,7 +48,10 @@ def test_forward_allocates_only_its_outputs(entry, device):
 @each(DISTINCT)
 def test_bad_input_raises_before_any_launch(entry, device):
     for field, arguments in bad_calls(typical(entry), device):
-        with mt.record_launches() as launches, pytest.raises(RuntimeError, match=f"^{entry.name}: "):
+        with (
+            mt.record_launches() as launches,
+            pytest.raises(RuntimeError, match=f"^{entry.name}: "),
+        ):
             invoke(entry.wrapper, arguments)
         assert launches == [], field
 
@@ -57,7 +60,9 @@ def test_bad_input_raises_before_any_launch(entry, device):
 def test_float64_is_refused_by_name(entry):
     arguments = build(typical(entry), "cpu")
     name = next(iter(arguments))
-    with pytest.raises(RuntimeError, match=rf"^{entry.name}: {name}\S* must be float32.* is float64"):
+    with pytest.raises(
+        RuntimeError, match=rf"^{entry.name}: {name}\S* must be float32.* is float64"
+    ):
         invoke(entry.wrapper, arguments | {name: mapped(arguments[name], torch.Tensor.double)})
 
 
@@ -113,7 +118,9 @@ def test_a_second_derivative_raises(entry, device):
 @each(DISTINCT)
 def test_autocast_changes_only_the_ops_with_a_matrix_product(entry, device):
     case = typical(entry)
-    case = case.changed(**{n: "float32" for n, kinds in entry.dtype_variables.items() if "float32" in kinds})
+    case = case.changed(
+        **{n: "float32" for n, kinds in entry.dtype_variables.items() if "float32" in kinds}
+    )
     arguments = build(case, device)
     with torch.autocast(device, torch.bfloat16):
         got = invoke(entry.wrapper, arguments)
@@ -145,7 +152,9 @@ def test_out_is_written_and_nothing_around_it(entry, layout, device):
 @each(WITH_OUT)
 def test_out_may_be_an_input(entry, device):
     case = typical(entry)
-    case = case.changed(**dict.fromkeys(entry.dtype_variables, entry.outputs["y"].dtype(case.values)))
+    case = case.changed(
+        **dict.fromkeys(entry.dtype_variables, entry.outputs["y"].dtype(case.values))
+    )
     arguments, original = build(case, device), build(case, device)
     out = tree_leaves(arguments[list(entry.inputs)[-1]])[-1]
     version = out._version

@@ -23,7 +23,11 @@ def compare(name, tensors, device):
     got, exact = getattr(mt, name)(*leaves), reference(*wide)
     assert (got.shape, got.dtype) == (exact.shape, reference(*tensors).dtype)
     error = max(torch.finfo(t.dtype).eps for t in tensors) * 4
-    pairs = zip([got, *torch.autograd.grad(got.sum(), leaves)], [exact, *torch.autograd.grad(exact.sum(), wide)], strict=True)
+    pairs = zip(
+        [got, *torch.autograd.grad(got.sum(), leaves)],
+        [exact, *torch.autograd.grad(exact.sum(), wide)],
+        strict=True,
+    )
     for ours, theirs in pairs:
         torch.testing.assert_close(ours.cpu().double(), theirs, rtol=error, atol=0)
 
@@ -50,7 +54,9 @@ def test_a_chain_takes_any_mixture_of_scalars(device):
     scalars = [positive(SCALAR_SHAPES[k % 4], FLOATS[k % 3]) for k in range(8)]
     values = [positive((3, 5), FLOATS[k % 3]) for k in range(8)]
     given = [s if s.dim() == 0 else s.to(device) for s in scalars], [v.to(device) for v in values]
-    expected = mt.reference.scalar_fma_chain8([s.float() for s in scalars], [v.float() for v in values])
+    expected = mt.reference.scalar_fma_chain8(
+        [s.float() for s in scalars], [v.float() for v in values]
+    )
     torch.testing.assert_close(mt.scalar_fma_chain8(*given).cpu(), expected)
 
 
@@ -62,7 +68,9 @@ def test_a_cpu_scalar_gets_its_gradient(device):
 
 def test_a_vector_is_no_scalar(device):
     x = torch.ones(4, 4, device=device)
-    with pytest.raises(RuntimeError, match=r"scalar must have one element, or one for each row.*\[4\]"):
+    with pytest.raises(
+        RuntimeError, match=r"scalar must have one element, or one for each row.*\[4\]"
+    ):
         mt.scalar_fma(x[0], x, x)
 
 
@@ -80,7 +88,9 @@ def test_a_float32_base_takes_one_launch(device):
     assert len(kernels_of(lambda: mt.scalar_fma(value[:, :1], value, base))) == 1
 
 
-slices = st.tuples(st.integers(0, 4), st.integers(1, 2), st.integers(0, 4), st.integers(1, 2), st.booleans())
+slices = st.tuples(
+    st.integers(0, 4), st.integers(1, 2), st.integers(0, 4), st.integers(1, 2), st.booleans()
+)
 
 
 @settings(max_examples=300)
@@ -94,8 +104,12 @@ def test_overlap_is_an_error_exactly_when_memory_is_partly_shared(device, first,
     read, written = view(places, *first), view(places, *second)
     buffer = places.to(device, copy=True)
     x, out = view(buffer, *first), view(buffer, *second)
-    if torch.isin(read, written).any() and not torch.equal(read, written):
-        with pytest.raises(RuntimeError, match="neg: out must be one of the inputs or share no memory"):
+    if {*read.flatten().tolist()} & {*written.flatten().tolist()} and not torch.equal(
+        read, written
+    ):
+        with pytest.raises(
+            RuntimeError, match="neg: out must be one of the inputs or share no memory"
+        ):
             mt.neg(x, out=out)
         assert_same_bits(buffer, places)
     else:

@@ -10,7 +10,11 @@ from .helpers import assert_same_bits
 
 @pytest.mark.parametrize(
     ("dtype", "outside"),
-    [(torch.int32, [-1, 4, 2**31 - 1]), (torch.uint32, [4, 2**31, 2**32 - 1]), (torch.int64, [-1, 4, 2**32 + 1])],
+    [
+        (torch.int32, [-1, 4, 2**31 - 1]),
+        (torch.uint32, [4, 2**31, 2**32 - 1]),
+        (torch.int64, [-1, 4, 2**32 + 1]),
+    ],
 )
 def test_an_id_outside_gives_zeros_and_no_gradient(dtype, outside, device):
     table = torch.full((4, 9), torch.inf, device=device, requires_grad=True)

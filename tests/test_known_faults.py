@@ -84,7 +84,9 @@ def test_row_offsets_past_32_bits(device):
     table, values = buffer.as_strided((3, 64), (2**30, 1)), torch.randn(3, 64).to(buffer)
     for row, value in zip(table, values, strict=True):
         row.copy_(value)
-    assert_same_bits(mt.embedding_gather(table, torch.tensor([2], device=device))[0], values[2].float())
+    assert_same_bits(
+        mt.embedding_gather(table, torch.tensor([2], device=device))[0], values[2].float()
+    )
     assert_same_bits(mt.rms_norm(table), mt.rms_norm(values))
     assert_same_bits(mt.silu_mul(table, table), mt.silu_mul(values, values))
 

@@ -19,7 +19,9 @@ def test_each_rounding_matches_its_models_and_no_other(rounding, offset, dtype, 
     def share_identical(ours):
         on_device = (t.to(device) for t in (a, b, weight))
         got = mt.add_rms_norm(*on_device, weight_offset=offset, rounding=ours)[1].cpu()
-        expected = mt.reference.add_rms_norm(a, b, weight, weight_offset=offset, rounding=rounding)[1]
+        expected = mt.reference.add_rms_norm(a, b, weight, weight_offset=offset, rounding=rounding)[
+            1
+        ]
         return (got == expected).double().mean()
 
     for ours in ("once", "gemma", "llama"):
@@ -54,7 +56,9 @@ def test_mixed_precision_takes_one_launch(residual, weight, device):
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 300_001), (1100, 264), (70_000, 3), (300, 4200)])
 def test_very_wide_or_many_rows(rows, width, device):
-    case = typical(entries()["add_rms_norm"]).changed(N=rows, H=width, T="float32", B="float32", W="float32")
+    case = typical(entries()["add_rms_norm"]).changed(
+        N=rows, H=width, T="float32", B="float32", W="float32"
+    )
     verify(case, build(case, device))
 
 
@@ -96,7 +100,11 @@ def test_the_width_limit_is_stated():
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     "options",
-    [{"normalized_shape": 24}, {"normalized_shape": (5, 24), "eps": 0.1}, {"normalized_shape": 24, "elementwise_affine": False}],
+    [
+        {"normalized_shape": 24},
+        {"normalized_shape": (5, 24), "eps": 0.1},
+        {"normalized_shape": 24, "elementwise_affine": False},
+    ],
 )
 def test_the_module_is_a_drop_in(options, dtype, device):
     theirs, ours = torch.nn.RMSNorm(**options, dtype=dtype), mt.nn.RMSNorm(**options, dtype=dtype)

@@ -53,7 +53,9 @@ def test_a_subnormal_is_itself_or_zero(entry, options, dtype, device):
     x = torch.tensor([1e-39, -1e-39, 9e-39]).to(dtype)
     got = entry.wrapper(x.to(device), **options).cpu().double()
     matches = [
-        got.isclose(entry.function("reference")(read, **options).to(dtype).double(), 0.01, 1e-30, True)
+        got.isclose(
+            entry.function("reference")(read, **options).to(dtype).double(), 0.01, 1e-30, True
+        )
         for read in (x.double(), x.double() * 0)
     ]
     assert (matches[0] | matches[1]).all()
@@ -74,7 +76,11 @@ def test_gradients(entry, options, dtype, device):
     check(entry.name, got, Expected("unary_gradient", exact[defined]))
 
 
-CASTS = {torch.float32: mt.cast_to_f32, torch.float16: mt.cast_f32_f16, torch.bfloat16: mt.cast_f32_bf16}
+CASTS = {
+    torch.float32: mt.cast_to_f32,
+    torch.float16: mt.cast_f32_f16,
+    torch.bfloat16: mt.cast_f32_bf16,
+}
 
 
 @pytest.mark.parametrize("target", FLOATS, ids=str)
@@ -89,7 +95,9 @@ def test_casts_round_each_tie_to_even(target, device):
     values = every_value(target).double()
     values = values[values.isfinite()].unique()
     ties = ((values[1:] + values[:-1]) / 2).float()
-    x = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.tensor([65520.0])])
+    x = torch.cat(
+        [ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.tensor([65520.0])]
+    )
     assert_same_bits(CASTS[target](x.to(device)), x.to(target))
 
 

@@ -52,5 +52,5 @@ if __name__ == "__main__":
     fit("normal tail", normal_tail, 1 / (1 + 0.3 * 14), 1, 8)
     fit("erfinv(x) / x", lambda t: erfinv_argument(t).erfinv() / erfinv_argument(t), -1.5, 1.71, 13)
     fit("erfinv slope", erfinv_slope, -1.5, 1.7, 11)
-    fit("CPU (2^f - 1) / f", lambda f: (f * LN2).expm1() / f, -0.5, 0.5, 5)
+    fit("CPU expm1(r) / r", lambda r: r.expm1() / r, -LN2 / 2, LN2 / 2, 4)
     fit("CPU log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)

@@ -16,6 +16,8 @@ try:
     if "--build" in sys.argv:
         import torch_metaltile  # noqa: F401
     else:
-        runpy.run_path(os.path.join(ROOT, "torch_metaltile", "_build", "toolchain.py"))["compiler"]()
+        runpy.run_path(os.path.join(ROOT, "torch_metaltile", "_build", "toolchain.py"))[
+            "compiler"
+        ]()
 except ImportError as error:
     sys.exit(str(error))

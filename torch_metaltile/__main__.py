@@ -25,7 +25,9 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     if options.command == "check":
-        return check.run([options.device] if options.device else devices(), selected, compile_all=not options.op)
+        return check.run(
+            [options.device] if options.device else devices(), selected, compile_all=not options.op
+        )
     return demo.run(options.device or devices()[0], selected)
 
 

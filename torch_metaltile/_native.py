@@ -36,7 +36,9 @@ def _nvrtc_candidates() -> list[str]:
 def op_names() -> list[str]:
     """The names of all ops in `torch.ops.metaltile`."""
     qualified = torch._C._dispatch_get_all_op_names()
-    ours = (name.removeprefix("metaltile::") for name in qualified if name.startswith("metaltile::"))
+    ours = (
+        name.removeprefix("metaltile::") for name in qualified if name.startswith("metaltile::")
+    )
     return sorted(name for name in ours if "." not in name)
 
 

@@ -59,7 +59,9 @@ class _TorchOps(TorchDispatchMode):
         self.names: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "aten" and not (func.is_view or func.__name__.startswith(self.NO_KERNEL)):
+        if func.namespace == "aten" and not (
+            func.is_view or func.__name__.startswith(self.NO_KERNEL)
+        ):
             self.names.append(func.name())
         return func(*args, **(kwargs or {}))
 

@@ -12,7 +12,9 @@ def torch_rms_norm(module: torch.nn.RMSNorm, x: Tensor) -> Tensor:
     """What `torch.nn.RMSNorm` computes, in one launch."""
     shape = tuple(module.normalized_shape)
     if x.shape[x.dim() - len(shape) :] != shape:
-        raise RuntimeError(f"RMSNorm: x must end in dimensions {shape}, but has shape {tuple(x.shape)}")
+        raise RuntimeError(
+            f"RMSNorm: x must end in dimensions {shape}, but has shape {tuple(x.shape)}"
+        )
     # Torch takes the epsilon of the type that it computes in, for 16-bit inputs too.
     eps = torch.finfo(torch.float32).eps if module.eps is None else module.eps
     if len(shape) == 1:

@@ -15,7 +15,7 @@ namespace metaltile {
 
 // What a launch plan needs to know of a device.
 struct Traits {
-  uint32_t simd_width; // 1 where a group is one thread
+  uint32_t simd_width;       // 1 where a group is one thread
   uint32_t pack_elements_16; // in a pack of 16-bit numbers
   uint32_t pack_elements_32;
   uint32_t row_elements; // the most that a thread of a reduction should take, if it has the choice
@@ -30,9 +30,9 @@ struct Dispatch {
   const void* params;
   size_t params_size;
   uint64_t groups;
-  uint32_t threads; // in a group
+  uint32_t threads;    // in a group
   uint64_t group_work; // about the elements that a group handles
-  bool aligned; // see `Slot` in metal/lib/pack.h
+  bool aligned;        // see `Slot` in metal/lib/pack.h
 };
 
 // Where a tensor starts: at an offset from `buffer`, which is null if the offset is an address.

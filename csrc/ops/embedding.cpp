@@ -9,7 +9,8 @@
 namespace metaltile {
 namespace {
 
-// Kernels read uint32 ids as int32. Those from 2^31 on turn negative, and so stay outside the table.
+// Kernels read uint32 ids as int32. Those from 2^31 on turn negative, and so stay outside the
+// table.
 void check_vocabulary(const Call& call, const Tensor& ids, const c10::SymInt& vocabulary) {
   REQUIRE(call, ids.scalar_type() != at::kUInt32 || vocabulary <= int64_t(1) << 31,
           "with uint32 ids, table must have at most 2^31 rows, but has ", vocabulary);
@@ -21,7 +22,8 @@ Shape rows_for(const Tensor& ids, const c10::SymInt& width) {
   return shape;
 }
 
-Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_dtype, double scale) {
+Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_dtype,
+                        double scale) {
   Call call("embedding_gather");
   call.data("table", table);
   call.dims("table", table, 2, "[vocab, dim]");
@@ -33,7 +35,8 @@ Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_d
   Launch launch(variant("embedding_gather", {table.scalar_type(), out_dtype}), y.device(),
                 Matrix::by_last_dimension(y.sizes()), Teams::on_pieces());
   launch.other_rows(table).elements(contiguous(ids)).rows(y);
-  launch.run(EmbeddingParams{launch.map(), table.size(0), ids.scalar_type() == at::kLong, float(scale)});
+  launch.run(
+      EmbeddingParams{launch.map(), table.size(0), ids.scalar_type() == at::kLong, float(scale)});
   return y;
 }
 
@@ -60,17 +63,21 @@ Tensor embedding_backward(const Tensor& grad, const Tensor& ids, c10::SymInt voc
 }
 
 void gradient(Backward& b) {
-  b.set("table", call_op("embedding_backward",
-                         {b.grad(), b["ids"], b.shape("table")[0], b.dtype("table"), b["scale"]})[0]);
+  b.set("table",
+        call_op("embedding_backward",
+                {b.grad(), b["ids"], b.shape("table")[0], b.dtype("table"), b["scale"]})[0]);
 }
 
 } // namespace
 
 DEFINE_OPS(ops) {
-  ops.op("embedding_gather(Tensor table, Tensor ids, *, ScalarType out_dtype=float, float scale=1.) -> Tensor",
-         embedding_gather, {{"ids"}, gradient});
+  ops.op(
+      "embedding_gather(Tensor table, Tensor ids, *, ScalarType out_dtype=float, float scale=1.) "
+      "-> Tensor",
+      embedding_gather, {{"ids"}, gradient});
   ops.backward_op(
-      "embedding_backward(Tensor grad, Tensor ids, SymInt vocabulary, ScalarType dtype, float scale) -> Tensor",
+      "embedding_backward(Tensor grad, Tensor ids, SymInt vocabulary, ScalarType dtype, float "
+      "scale) -> Tensor",
       embedding_backward);
 }
 

@@ -1,8 +1,8 @@
 // Sums of tensors, scaled by one number or by one for each row.
 #include "params/fma.h"
 
-#include <ATen/ops/result_type_native.h>
 #include <ATen/native/TypeProperties.h>
+#include <ATen/ops/result_type_native.h>
 
 #include "ops/common/launch.h"
 #include "ops/common/memory.h"
@@ -41,14 +41,16 @@ Tensor fma(const char* op, const char* scalar_name, bool sigmoid, const Tensor& 
   Shape shape(value.sym_sizes());
   call.broadcast(shape, "base", base);
   check_scalar(call, shape, scalar_name, scalar);
-  const Tensor y = call.result(out, shape, at::native::result_type({scalar, value, base}), {scalar, value, base});
+  const Tensor y = call.result(out, shape, at::native::result_type({scalar, value, base}),
+                               {scalar, value, base});
   if (!needs_work(y)) return y;
 
   OneHalfType one;
   const ScalarType v = one(value.scalar_type()), b = one(base.scalar_type());
   const ScalarType wide = v == b && v == y.scalar_type() ? v : at::kFloat;
   Launch launch(variant("scalar_fma", {v, b, wide}), y.device(),
-                Matrix::fitting(y.sizes(), {value, base, y}, first_split(y, scalar)), Teams::on_pieces());
+                Matrix::fitting(y.sizes(), {value, base, y}, first_split(y, scalar)),
+                Teams::on_pieces());
   const RowScalar factor = launch.rows(value).rows(base).rows(y).scalar(scalar);
   launch.run(FmaParams{launch.map(), factor, sigmoid, false});
   return y;
@@ -66,15 +68,18 @@ Tensor sigmoid_scalar_fma(const Tensor& gate, const Tensor& value, const Tensor&
 
 Tensor scalar_fma_chain8(at::TensorList scalars, at::TensorList values, const OptionalTensor& out) {
   Call call("scalar_fma_chain8");
-  REQUIRE(call, scalars.size() == CHAIN_LENGTH, "scalars must hold 8 tensors, but holds ", scalars.size());
-  REQUIRE(call, values.size() == CHAIN_LENGTH, "values must hold 8 tensors, but holds ", values.size());
+  REQUIRE(call, scalars.size() == CHAIN_LENGTH, "scalars must hold 8 tensors, but holds ",
+          scalars.size());
+  REQUIRE(call, values.size() == CHAIN_LENGTH, "values must hold 8 tensors, but holds ",
+          values.size());
   Shape shape;
   const auto item = [](std::string list, size_t k) { return list + '[' + char('0' + k) + ']'; };
   for (size_t k = 0; k < CHAIN_LENGTH; ++k) {
     call.data(item("values", k), values[k]);
     call.broadcast(shape, item("values", k), values[k]);
   }
-  for (size_t k = 0; k < CHAIN_LENGTH; ++k) check_scalar(call, shape, item("scalars", k), scalars[k]);
+  for (size_t k = 0; k < CHAIN_LENGTH; ++k)
+    check_scalar(call, shape, item("scalars", k), scalars[k]);
   std::vector<Tensor> inputs = values.vec();
   inputs.insert(inputs.end(), scalars.begin(), scalars.end());
   const Tensor y = call.result(out, shape, at::native::result_type(inputs), inputs);
@@ -94,8 +99,9 @@ Tensor scalar_fma_chain8(at::TensorList scalars, at::TensorList values, const Op
 }
 
 // The gradients of scalar * value: the scalar's in float32, the value's in the shape of `grad`.
-std::tuple<Tensor, Tensor> scale_backward(const Tensor& grad, const Tensor& scalar, const Tensor& value,
-                                          bool sigmoid, bool for_scalar, bool for_value) {
+std::tuple<Tensor, Tensor> scale_backward(const Tensor& grad, const Tensor& scalar,
+                                          const Tensor& value, bool sigmoid, bool for_scalar,
+                                          bool for_value) {
   Call call("scale_backward");
   call.data("grad", grad);
   call.data("value", value);
@@ -110,8 +116,8 @@ std::tuple<Tensor, Tensor> scale_backward(const Tensor& grad, const Tensor& scal
   }
 
   const Matrix matrix = Matrix::fitting(grad.sizes(), {grad, value}, first_split(grad, scalar));
-  Launch launch(variant("scale_backward", {v, v == grad.scalar_type() ? v : at::kFloat}), grad.device(),
-                matrix, Teams::on_pieces());
+  Launch launch(variant("scale_backward", {v, v == grad.scalar_type() ? v : at::kFloat}),
+                grad.device(), matrix, Teams::on_pieces());
   const RowScalar factor = launch.rows(grad).rows(value).rows(d_value).scalar(scalar);
   if (!shape.empty()) {
     std::fill(shape.begin() + matrix.split, shape.end(), 1);
@@ -122,11 +128,15 @@ std::tuple<Tensor, Tensor> scale_backward(const Tensor& grad, const Tensor& scal
   return {for_scalar ? summed_to(shares, scalar.sizes()) : Tensor(), d_value};
 }
 
-void product_gradient(Backward& b, const char* scalar, const char* value, bool sigmoid, size_t k = 0) {
+void product_gradient(Backward& b, const char* scalar, const char* value, bool sigmoid,
+                      size_t k = 0) {
   if (!b.needs(scalar, k) && !b.needs(value, k)) return;
-  const auto saved = [&](const char* name) { return b[name].isList() ? b[name].toListRef()[k] : b[name]; };
-  const auto grads = call_op("scale_backward", {b.grad(), saved(scalar), saved(value), sigmoid,
-                                                b.needs(scalar, k), b.needs(value, k)});
+  const auto saved = [&](const char* name) {
+    return b[name].isList() ? b[name].toListRef()[k] : b[name];
+  };
+  const auto grads = call_op(
+      "scale_backward",
+      {b.grad(), saved(scalar), saved(value), sigmoid, b.needs(scalar, k), b.needs(value, k)});
   b.set(scalar, grads[0], k);
   b.set(value, grads[1], k);
 }
@@ -149,8 +159,9 @@ DEFINE_OPS(ops) {
                            {{"scalar", "value"}, fma_gradient});
   ops.elementwise<T, T, T>("sigmoid_scalar_fma", "Tensor gate, Tensor value, Tensor base",
                            sigmoid_scalar_fma, {{"gate", "value"}, fma_gradient});
-  ops.elementwise<at::TensorList, at::TensorList>("scalar_fma_chain8", "Tensor[] scalars, Tensor[] values",
-                                                  scalar_fma_chain8, {{"scalars", "values"}, chain_gradient});
+  ops.elementwise<at::TensorList, at::TensorList>(
+      "scalar_fma_chain8", "Tensor[] scalars, Tensor[] values", scalar_fma_chain8,
+      {{"scalars", "values"}, chain_gradient});
   ops.backward_op(
       "scale_backward(Tensor grad, Tensor scalar, Tensor value, bool sigmoid, bool for_scalar,"
       " bool for_value) -> (Tensor d_scalar, Tensor d_value)",

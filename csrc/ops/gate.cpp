@@ -26,8 +26,8 @@ Shape checked_shape(Call& call, Names names, const Tensor& gate, const Tensor& u
   return shape;
 }
 
-Tensor gated(const char* op, const char* function, Names names, const Tensor& gate, const Tensor& up,
-             const OptionalTensor& out) {
+Tensor gated(const char* op, const char* function, Names names, const Tensor& gate,
+             const Tensor& up, const OptionalTensor& out) {
   Call call(op);
   const Shape shape = checked_shape(call, names, gate, up);
   const Tensor y = call.result(out, shape, at::native::result_type(gate, up), {gate, up});
@@ -71,7 +71,8 @@ std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate
 void gradient(Backward& b) {
   const auto [gate, up] = b.op() == "sigmoid_mul" ? B_AND_A : GATE_AND_UP;
   const char* function = b.op() == "sigmoid_mul" ? "Sigmoid"
-      : b.op() == "silu_mul" ? "Silu" : gelu_function(b.op(), b["approximate"].toStringView());
+      : b.op() == "silu_mul"                     ? "Silu"
+                             : gelu_function(b.op(), b["approximate"].toStringView());
   const auto grads =
       call_op("gated_backward", {b.grad(), b[gate], b[up], function, b.needs(gate), b.needs(up)});
   b.set(gate, grads[0]);
@@ -84,10 +85,12 @@ DEFINE_OPS(ops) {
   using T = const Tensor&;
   ops.elementwise<T, T>("sigmoid_mul", "Tensor a, Tensor b", sigmoid_mul, {{"a", "b"}, gradient});
   ops.elementwise<T, T>("silu_mul", "Tensor gate, Tensor up", silu_mul, {{"gate", "up"}, gradient});
-  ops.elementwise<T, T, std::string_view>("gelu_mul", "Tensor gate, Tensor up, str approximate='none'",
+  ops.elementwise<T, T, std::string_view>("gelu_mul",
+                                          "Tensor gate, Tensor up, str approximate='none'",
                                           gelu_mul, {{"gate", "up"}, gradient});
   ops.backward_op(
-      "gated_backward(Tensor grad, Tensor gate, Tensor up, str function, bool for_gate, bool for_up)"
+      "gated_backward(Tensor grad, Tensor gate, Tensor up, str function, bool for_gate, bool "
+      "for_up)"
       " -> (Tensor d_gate, Tensor d_up)",
       gated_backward);
 }

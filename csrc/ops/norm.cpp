@@ -14,7 +14,8 @@ using Pair = std::tuple<Tensor, Tensor>;
 Pair normalise(Call& call, Tensor a, Tensor b, const Tensor& weight, const NormOptions& options,
                std::optional<ScalarType> out_dtype) {
   const bool add = b.defined();
-  const ScalarType sum = add ? c10::promoteTypes(a.scalar_type(), b.scalar_type()) : a.scalar_type();
+  const ScalarType sum =
+      add ? c10::promoteTypes(a.scalar_type(), b.scalar_type()) : a.scalar_type();
   call.dtype("out_dtype", out_dtype.value_or(sum));
   const Tensor residual = add ? call.empty(a.sym_sizes(), sum) : Tensor();
   const Tensor y = call.empty(a.sym_sizes(), out_dtype.value_or(sum));
@@ -31,8 +32,9 @@ Pair normalise(Call& call, Tensor a, Tensor b, const Tensor& weight, const NormO
   return {residual, y};
 }
 
-Tensor rms_norm(const Tensor& x, const OptionalTensor& given_weight, double eps, double weight_offset,
-                std::string_view rounding, std::optional<ScalarType> out_dtype) {
+Tensor rms_norm(const Tensor& x, const OptionalTensor& given_weight, double eps,
+                double weight_offset, std::string_view rounding,
+                std::optional<ScalarType> out_dtype) {
   Call call("rms_norm");
   const Tensor weight = or_undefined(given_weight);
   call.data("x", x);
@@ -41,8 +43,9 @@ Tensor rms_norm(const Tensor& x, const OptionalTensor& given_weight, double eps,
   return std::get<1>(normalise(call, x, Tensor(), weight, options, out_dtype));
 }
 
-Pair add_and_normalise(Call& call, const Tensor& a, const Tensor& b, const Tensor& weight, double eps,
-                       double weight_offset, std::string_view rounding, std::optional<ScalarType> out_dtype) {
+Pair add_and_normalise(Call& call, const Tensor& a, const Tensor& b, const Tensor& weight,
+                       double eps, double weight_offset, std::string_view rounding,
+                       std::optional<ScalarType> out_dtype) {
   call.data("a", a);
   call.has_rows("a", a);
   call.data("b", b, a.sym_sizes());
@@ -51,9 +54,11 @@ Pair add_and_normalise(Call& call, const Tensor& a, const Tensor& b, const Tenso
 }
 
 Pair add_rms_norm(const Tensor& a, const Tensor& b, const OptionalTensor& weight, double eps,
-                  double weight_offset, std::string_view rounding, std::optional<ScalarType> out_dtype) {
+                  double weight_offset, std::string_view rounding,
+                  std::optional<ScalarType> out_dtype) {
   Call call("add_rms_norm");
-  return add_and_normalise(call, a, b, or_undefined(weight), eps, weight_offset, rounding, out_dtype);
+  return add_and_normalise(call, a, b, or_undefined(weight), eps, weight_offset, rounding,
+                           out_dtype);
 }
 
 Pair add_rms_norm_f16norm(const Tensor& a, const Tensor& b, const Tensor& weight, double eps) {
@@ -75,7 +80,8 @@ Pair rms_norm_backward(const Tensor& grad, const OptionalTensor& grad_residual, 
   call.data("grad_residual", passed, x.sym_sizes());
   const NormOptions options = norm_options(call, x, "weight", weight, eps, weight_offset, "once");
   const Tensor dx = for_x ? call.empty(x.sym_sizes(), x.scalar_type()) : Tensor();
-  Tensor dw = for_weight && weight.defined() ? call.empty(weight.sym_sizes(), at::kFloat) : Tensor();
+  Tensor dw =
+      for_weight && weight.defined() ? call.empty(weight.sym_sizes(), at::kFloat) : Tensor();
   if (!needs_work(x)) return {dx, zeroed(dw)};
 
   OneHalfType one;
@@ -93,8 +99,15 @@ Pair rms_norm_backward(const Tensor& grad, const OptionalTensor& grad_residual, 
 }
 
 void norm_gradient(Backward& b) {
-  const auto grads = call_op("rms_norm_backward", {b.grad(), {}, b["x"], b["weight"], b["eps"],
-                                                   b["weight_offset"], b.needs("x"), b.needs("weight")});
+  const auto grads = call_op("rms_norm_backward",
+                             {b.grad(),
+                              {},
+                              b["x"],
+                              b["weight"],
+                              b["eps"],
+                              b["weight_offset"],
+                              b.needs("x"),
+                              b.needs("weight")});
   b.set("x", grads[0]);
   b.set("weight", grads[1]);
 }
@@ -103,8 +116,9 @@ void add_norm_gradient(Backward& b) {
   c10::IValue d_sum = b.grad(0);
   if (!b.grad(1).isNone()) {
     const c10::IValue offset = b.op() == "add_rms_norm" ? b["weight_offset"] : 0.0;
-    const auto grads = call_op("rms_norm_backward", {b.grad(1), d_sum, b["residual"], b["weight"], b["eps"],
-                                                     offset, b.needs("a") || b.needs("b"), b.needs("weight")});
+    const auto grads = call_op("rms_norm_backward",
+                               {b.grad(1), d_sum, b["residual"], b["weight"], b["eps"], offset,
+                                b.needs("a") || b.needs("b"), b.needs("weight")});
     d_sum = grads[0];
     b.set("weight", grads[1]);
   }
@@ -120,7 +134,8 @@ DEFINE_OPS(ops) {
       " ScalarType? out_dtype=None)";
   const std::string pair = " -> (Tensor residual, Tensor normed)";
   const Gradient from_residual{{"residual", "weight"}, add_norm_gradient};
-  ops.op("rms_norm(Tensor x, " + options + " -> Tensor", rms_norm, {{"x", "weight"}, norm_gradient});
+  ops.op("rms_norm(Tensor x, " + options + " -> Tensor", rms_norm,
+         {{"x", "weight"}, norm_gradient});
   ops.op("add_rms_norm(Tensor a, Tensor b, " + options + pair, add_rms_norm, from_residual);
   ops.op("add_rms_norm_f16norm(Tensor a, Tensor b, Tensor weight, float eps=1e-06)" + pair,
          add_rms_norm_f16norm, from_residual);

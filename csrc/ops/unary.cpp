@@ -15,8 +15,8 @@ Tensor unary_backward(const Tensor& grad, const Tensor& x, std::string_view func
   call.data("grad", grad, x.sym_sizes());
   const Tensor dx = call.empty(x.sym_sizes(), x.scalar_type());
   if (!needs_work(dx)) return dx;
-  Launch launch(variant("map_backward", {function, x.scalar_type(), grad.scalar_type()}), x.device(),
-                Matrix::fitting(x.sizes(), {grad, x}), Teams::on_pieces());
+  Launch launch(variant("map_backward", {function, x.scalar_type(), grad.scalar_type()}),
+                x.device(), Matrix::fitting(x.sizes(), {grad, x}), Teams::on_pieces());
   launch.rows(grad).rows(x).rows(dx).run(launch.map());
   return dx;
 }

@@ -36,9 +36,7 @@ bool convert(PyObject* object, const c10::Type& type, IValue& value) {
       if (!PyFloat_CheckExact(object)) return false;
       value = PyFloat_AS_DOUBLE(object);
       return true;
-    case TypeKind::BoolType:
-      value = object == Py_True;
-      return PyBool_Check(object);
+    case TypeKind::BoolType: value = object == Py_True; return PyBool_Check(object);
     case TypeKind::IntType: {
       if (!PyLong_CheckExact(object)) return false;
       int overflow = 0;
@@ -58,7 +56,8 @@ bool convert(PyObject* object, const c10::Type& type, IValue& value) {
       c10::impl::GenericList list(type.containedType(0));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
         IValue item;
-        if (!convert(PySequence_Fast_GET_ITEM(object, i), *type.containedType(0), item)) return false;
+        if (!convert(PySequence_Fast_GET_ITEM(object, i), *type.containedType(0), item))
+          return false;
         list.push_back(std::move(item));
       }
       value = std::move(list);
@@ -74,8 +73,9 @@ bool convert_all(const FastCall& call, PyObject* const* arguments, size_t positi
   if (positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0) != stack.size()) return false;
   for (size_t i = 0; i < stack.size(); ++i) {
     const Parameter& parameter = call.parameters[i];
-    const bool in_place = i < positional ? !parameter.keyword_only
-                                         : PyTuple_GET_ITEM(keywords, i - positional) == parameter.name;
+    const bool in_place = i < positional
+        ? !parameter.keyword_only
+        : PyTuple_GET_ITEM(keywords, i - positional) == parameter.name;
     if (!in_place || !convert(arguments[i], *parameter.type, stack[i])) return false;
   }
   return true;
@@ -85,15 +85,18 @@ PyObject* wrap(IValue& value) {
   if (value.isTensor()) return THPVariable_Wrap(std::move(value).toTensor());
   PyObject* list = PyList_New(value.toListRef().size());
   Py_ssize_t i = 0;
-  for (const IValue& item : value.toListRef()) PyList_SET_ITEM(list, i++, THPVariable_Wrap(item.toTensor()));
+  for (const IValue& item : value.toListRef())
+    PyList_SET_ITEM(list, i++, THPVariable_Wrap(item.toTensor()));
   return list;
 }
 
-PyObject* run(PyObject* self, PyObject* const* arguments, Py_ssize_t positional, PyObject* keywords) {
+PyObject* run(PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
+              PyObject* keywords) {
   HANDLE_TH_ERRORS
   const auto& call = *static_cast<FastCall*>(PyCapsule_GetPointer(self, nullptr));
   torch::jit::Stack stack(call.parameters.size());
-  if (at::impl::torch_function_mode_enabled() || !convert_all(call, arguments, positional, keywords, stack)) {
+  if (at::impl::torch_function_mode_enabled() ||
+      !convert_all(call, arguments, positional, keywords, stack)) {
     return PyObject_Vectorcall(call.overload, arguments, positional, keywords);
   }
   {
@@ -114,13 +117,14 @@ PyMethodDef method = {"fast_call", reinterpret_cast<PyCFunction>(reinterpret_cas
 
 PyObject* make_fast_call(const std::string& name, PyObject* overload) {
   // Lives as long as the op does.
-  auto* call = new FastCall{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), ""),
-                            Py_NewRef(overload), {}};
+  auto* call = new FastCall{
+      c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), ""), Py_NewRef(overload), {}};
   for (const c10::Argument& argument : call->op.schema().arguments()) {
     call->parameters.push_back({PyUnicode_InternFromString(argument.name().c_str()),
                                 argument.real_type(), argument.kwarg_only()});
   }
-  const auto capsule = pybind11::reinterpret_steal<pybind11::object>(PyCapsule_New(call, nullptr, nullptr));
+  const auto capsule =
+      pybind11::reinterpret_steal<pybind11::object>(PyCapsule_New(call, nullptr, nullptr));
   return PyCFunction_New(&method, capsule.ptr());
 }
 

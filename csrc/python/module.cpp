@@ -33,9 +33,12 @@ PYBIND11_MODULE(_C, module) {
     for (const Variant& variant : all_variants()) names.emplace_back(variant.name);
     return names;
   });
-  module.def("prepare", [](const std::string& name, bool aligned, const std::string& device) {
-    backend_of(c10::Device(device)).prepare(variant_named(name), aligned, c10::Device(device));
-  }, Unlocked());
+  module.def(
+      "prepare",
+      [](const std::string& name, bool aligned, const std::string& device) {
+        backend_of(c10::Device(device)).prepare(variant_named(name), aligned, c10::Device(device));
+      },
+      Unlocked());
   module.def("mps_source", [](const std::string& name, bool aligned) {
     return mps_source(variant_named(name), aligned);
   });

@@ -27,8 +27,9 @@ INLINE real inside_unit_interval(real x, real y) {
 }
 
 INLINE real expm1(real x) {
-  const real small = x * polynomial(x, 1.0f, 0.500000042f, 0.166666629f, 0.0416653182f,
-                                    0.00833363464f, 0.00139973244f, 0.000198411901f);
+  const real small = x *
+      polynomial(x, 1.0f, 0.500000042f, 0.166666629f, 0.0416653182f, 0.00833363464f, 0.00139973244f,
+                 0.000198411901f);
   return fabs(x) < 0.5f ? small : precise::exp(x) - 1.0f;
 }
 
@@ -39,12 +40,11 @@ INLINE real log1p(real x) {
   return fabs(x) < 0.5f ? y + fast::divide(x - (u - 1.0f), u) : y;
 }
 
-// From exp(-abs(x)), which cannot overflow.
 INLINE real sigmoid(real x) {
-  const real e = precise::exp(-fabs(x));
-  return (x >= 0.0f ? splat(1.0f) : e) * fast::divide(1.0f, 1.0f + e);
+  return reciprocal(1.0f + precise::exp(-x));
 }
 
+// From exp(-abs(x)), which cannot overflow.
 INLINE real sigmoid_slope(real x) {
   const real e = precise::exp(-fabs(x));
   const real r = fast::divide(1.0f, 1.0f + e);
@@ -101,15 +101,17 @@ INLINE real acosh(real x) {
 
 INLINE real atanh(real x) {
   const real a = fabs(x);
-  const real small = x * polynomial(x * x, 1.0f, 0.333333333f, 0.2f, 0.142857143f, 0.111111111f,
-                                    0.0909090909f, 0.0769230769f);
+  const real small = x *
+      polynomial(x * x, 1.0f, 0.333333333f, 0.2f, 0.142857143f, 0.111111111f, 0.0909090909f,
+                 0.0769230769f);
   const real y = 0.5f * LN_2 * fast::log2(fast::divide(1.0f + a, 1.0f - a));
   return a < 0.35f ? small : copysign(inside_unit_interval(x, y), x);
 }
 
 INLINE real erf(real x) {
-  const real small = x * polynomial(x * x, 1.12837912f, -0.376123262f, 0.112801801f, -0.0267113113f,
-                                    0.00491755137f, -0.0005631422f);
+  const real small = x *
+      polynomial(x * x, 1.12837912f, -0.376123262f, 0.112801801f, -0.0267113113f, 0.00491755137f,
+                 -0.0005631422f);
   const real log2_erfc =
       polynomial(min(fabs(x), splat(4.0f)) - 1.0f, -2.66841825f, -3.80714938f, -1.21689662f,
                  -0.0585585628f, 0.0128511943f, -0.00193892178f, 0.00014041835f);
@@ -121,9 +123,9 @@ INLINE real erf(real x) {
 INLINE real normal_cdf(real x) {
   const real a = min(fabs(x), splat(14.0f));
   const real t = fast::divide(1.0f, fma(a, 0.3f, 1.0f));
-  const real ratio = polynomial(t, 0.119643869f, 0.120473867f, 0.102157027f, 0.118777863f,
-                                -0.0282410918f, 0.165859536f, -0.1185741f, 0.0154197653f,
-                                0.00448330846f);
+  const real ratio =
+      polynomial(t, 0.119643869f, 0.120473867f, 0.102157027f, 0.118777863f, -0.0282410918f,
+                 0.165859536f, -0.1185741f, 0.0154197653f, 0.00448330846f);
   const real tail = fast::exp2(a * a * (-0.5f * LOG2_E)) * (t * ratio);
   return x >= 0.0f ? 1.0f - tail : tail;
 }
@@ -136,18 +138,17 @@ INLINE real erfinv_variable(real x) {
 INLINE real erfinv(real x) {
   const real ratio = polynomial(erfinv_variable(x), 2.22966124f, 0.987538073f, -0.0203095808f,
                                 -0.0192120251f, 0.0207160112f, -0.00892311596f, -0.000508713923f,
-                                0.00274490272f, -0.000993708448f, -0.000319449486f,
-                                0.000269343147f, -6.93565507e-06f, -2.56976889e-05f,
-                                4.22748505e-06f);
+                                0.00274490272f, -0.000993708448f, -0.000319449486f, 0.000269343147f,
+                                -6.93565507e-06f, -2.56976889e-05f, 4.22748505e-06f);
   return x * inside_unit_interval(x, ratio);
 }
 
 // Has its own fit, since exp(erfinv(x)^2) would multiply the error of erfinv by up to 30.
 INLINE real erfinv_slope(real x) {
-  const real scaled = polynomial(erfinv_variable(x), 0.413049519f, -0.1584049f, 0.0625665791f,
-                                 -0.0227027004f, 0.00610455213f, -0.000293672688f,
-                                 -0.000788789558f, 0.000398917791f, -3.35169865e-05f,
-                                 -3.29859335e-05f, 7.85856471e-06f, 2.5390051e-07f);
+  const real scaled =
+      polynomial(erfinv_variable(x), 0.413049519f, -0.1584049f, 0.0625665791f, -0.0227027004f,
+                 0.00610455213f, -0.000293672688f, -0.000788789558f, 0.000398917791f,
+                 -3.35169865e-05f, -3.29859335e-05f, 7.85856471e-06f, 2.5390051e-07f);
   return inside_unit_interval(x, fast::divide(scaled, one_minus_square(x)));
 }
 

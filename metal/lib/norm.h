@@ -10,8 +10,8 @@ INLINE float inverse_rms(float sum_of_squares, uint width, constant NormOptions&
 
 template <typename P, typename W>
 INLINE P load_weight(device const W* weight, Slot s, constant NormOptions& options) {
-  s.end = options.has_weight ? s.end : 0;
-  return load<P>(weight, s) + (options.weight_offset + (options.has_weight ? 0.0f : 1.0f));
+  return load_if<P>(options.has_weight, weight, s) +
+      (options.weight_offset + (options.has_weight ? 0.0f : 1.0f));
 }
 
 // n(x), rounded to X where the model's own norm rounds it.

@@ -14,7 +14,7 @@ struct Pack {
 template <typename A, typename B = A, typename C = A, typename D = A>
 using PackOf = Pack<PACK_REALS(((sizeof(A) | sizeof(B) | sizeof(C) | sizeof(D)) & 4) ? 4 : 2)>;
 
-// How many packs keep `elements` in flight. A CPU overlaps its loop's iterations by itself.
+// How many packs keep `elements` in flight. A CPU overlaps its iterations by itself.
 template <typename P>
 constexpr int in_flight(int elements) {
   return SIMD_WIDTH > 1 && elements > P::size ? elements / P::size : 1;
@@ -101,6 +101,14 @@ INLINE P load(device const T* row, Slot s) {
   EACH(i, P::reals) p.v[i] = read_real(row, s.first + i * s.step, s.end);
 #endif
   return p;
+}
+
+// Zeros unless `present`. A GPU masks the load, since a branch would keep the next ones waiting.
+template <typename P, typename T>
+INLINE P load_if(bool present, device const T* row, Slot s) {
+  if (SIMD_WIDTH == 1 && !present) return filled<P>(0.0f);
+  s.end = present ? s.end : 0;
+  return load<P>(row, s);
 }
 
 template <typename T, int N>

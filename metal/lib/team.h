@@ -10,8 +10,8 @@ struct Team {
   uint64_t column; // where the piece starts
   uint piece;
   uint width; // of the piece; 0 past the last row, where a team only keeps the barriers
-  uint size; // a power of two
-  uint rank; // of this thread
+  uint size;  // a power of two
+  uint rank;  // of this thread
   uint tid;
 };
 
@@ -121,6 +121,7 @@ INLINE float row_scalar(device const uchar* buffer, constant RowScalar& scalar, 
   const uint kind = scalar.kind;
   const float f = load_one(reinterpret_cast<device const float*>(buffer) + i, kind == SCALAR_FLOAT);
   const float h = load_one(reinterpret_cast<device const half*>(buffer) + i, kind == SCALAR_HALF);
-  const float b = load_one(reinterpret_cast<device const bfloat*>(buffer) + i, kind == SCALAR_BFLOAT);
+  const float b =
+      load_one(reinterpret_cast<device const bfloat*>(buffer) + i, kind == SCALAR_BFLOAT);
   return f + h + b + scalar.host_value; // all but one are zero
 }

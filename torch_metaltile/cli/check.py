@@ -31,7 +31,9 @@ def _verify(case: Case, device: str) -> None:
 def _failures(title: str, steps: Sequence[Step]) -> list[str]:
     failures = []
     console = Console(stderr=True)
-    for name, step in track(steps, title, console=console, transient=True, disable=not console.is_terminal):
+    for name, step in track(
+        steps, title, console=console, transient=True, disable=not console.is_terminal
+    ):
         try:
             step()
         except Exception as error:

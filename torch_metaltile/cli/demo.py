@@ -45,12 +45,16 @@ def run(device: str, entries: Sequence[Entry]) -> int:
     failures = []
     for label, title in PHASES.items():
         numbers = ("ours, us", "eager, us", "speed-up", "launches")
-        table = Table(title, *(Column(n, justify="right") for n in numbers), "result", box=box.SIMPLE_HEAD)
+        table = Table(
+            title, *(Column(n, justify="right") for n in numbers), "result", box=box.SIMPLE_HEAD
+        )
         cases = [c for entry in entries for c in entry.cases() if c.label.startswith(f"{label}/")]
         with console.status(title):
             for case in cases:
                 try:
-                    table.add_row(case.entry.name, *_cells(case.capped() if simulated else case, device))
+                    table.add_row(
+                        case.entry.name, *_cells(case.capped() if simulated else case, device)
+                    )
                 except (AssertionError, RuntimeError, SyntaxError) as error:
                     table.add_row(case.entry.name, "", "", "", "", "[red]FAILED[/]")
                     failures.append(f"{case.id}: {error}")

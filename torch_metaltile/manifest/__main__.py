@@ -11,7 +11,9 @@ from .validate import LEVELS, mistakes
 def main() -> int:
     levels = ["schema", *LEVELS]
     parser = argparse.ArgumentParser("python -m torch_metaltile.manifest", description=__doc__)
-    parser.add_argument("path", nargs="?", type=Path, default=SPEC, help="a folder, or one family's file")
+    parser.add_argument(
+        "path", nargs="?", type=Path, default=SPEC, help="a folder, or one family's file"
+    )
     parser.add_argument("--level", choices=levels, default="bench", help="the last level to check")
     options = parser.parse_args()
     try:

@@ -19,7 +19,9 @@ def dtype_of(case: Case, spec: TensorSpec) -> torch.dtype:
     return getattr(torch, spec.dtype(case.values))
 
 
-def tensor_for(case: Case, spec: TensorSpec, device: str, generator: torch.Generator | None) -> Tensor:
+def tensor_for(
+    case: Case, spec: TensorSpec, device: str, generator: torch.Generator | None
+) -> Tensor:
     """Normal numbers, or uniform ones within the spec's `values`."""
     shape, dtype = case.shape(spec), dtype_of(case, spec)
     order = spec.order or list(range(len(shape)))
@@ -85,5 +87,7 @@ def bytes_moved(case: Case) -> int:
     """The least that a forward call reads and writes. Each tensor's name stands for its bytes."""
     sizes = dict.fromkeys(case.entry.inputs, 0)
     for name, spec in (*case.inputs.items(), *case.entry.outputs.items()):
-        sizes[name] = math.prod(case.shape(spec)) * dtype_of(case, spec).itemsize * (spec.count or 1)
+        sizes[name] = (
+            math.prod(case.shape(spec)) * dtype_of(case, spec).itemsize * (spec.count or 1)
+        )
     return int(case.entry.bytes(case.values | sizes))

@@ -17,7 +17,13 @@ from .expressions import DTYPES, Expression
 from .model import NAMED_LISTS, Entry
 
 SPEC = Path(__file__).resolve().parents[1] / "spec"
-NOUNS = {int: "a whole number", str: "text", bool: "true or false", dict: "a mapping", list: "a list"}
+NOUNS = {
+    int: "a whole number",
+    str: "text",
+    bool: "true or false",
+    dict: "a mapping",
+    list: "a list",
+}
 
 
 class ManifestError(ValueError):
@@ -30,7 +36,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"duplicate key {key.value!r}", key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"duplicate key {key.value!r}", key.start_mark
+                    )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -77,7 +85,9 @@ def _convert(kind: Any, value: Any, path: str) -> Any:
         return [_convert(arguments[0], item, f"{path}[{i}]") for i, item in enumerate(value)]
     if origin is dict:
         keys, items = arguments
-        return {_convert(keys, k, path): _convert(items, v, f"{path}.{k}") for k, v in value.items()}
+        return {
+            _convert(keys, k, path): _convert(items, v, f"{path}.{k}") for k, v in value.items()
+        }
     return _instance(kind, value, path) if expected is dict else value
 
 
@@ -119,7 +129,11 @@ def _check_names(entry: Entry) -> None:
 
     variables = entry.dtype_variables
     for path, expression in _expressions(entry):
-        among(path, expression.names, [*entry.dims, *entry.params, *variables, *entry.inputs, *entry.outputs])
+        among(
+            path,
+            expression.names,
+            [*entry.dims, *entry.params, *variables, *entry.inputs, *entry.outputs],
+        )
     for name, spec in entry.inputs.items():
         among(f"inputs.{name}.dtypes", spec.dtypes, DTYPES)
     for i, rule in enumerate(entry.rules):
@@ -137,7 +151,9 @@ def _check_names(entry: Entry) -> None:
         for name in entry.dims.keys() - workload.dims.keys():
             raise _mistake(f"{path}.dims.{name}", "is missing")
         among(f"{path}.params", workload.params, entry.params)
-        among(f"{path}.present", workload.present, [n for n, s in entry.inputs.items() if s.optional])
+        among(
+            f"{path}.present", workload.present, [n for n, s in entry.inputs.items() if s.optional]
+        )
         for given in workload.dtypes:
             among(f"{path}.dtypes", given.values() if isinstance(given, dict) else [given], DTYPES)
             among(f"{path}.dtypes", given if isinstance(given, dict) else (), variables)
@@ -216,4 +232,6 @@ def select(patterns: Sequence[str] | None) -> list[Entry]:
             raise _unknown("op", pattern, entries())
         return found
 
-    return list(dict.fromkeys(entry for pattern in patterns or ["*"] for entry in matching(pattern)))
+    return list(
+        dict.fromkeys(entry for pattern in patterns or ["*"] for entry in matching(pattern))
+    )

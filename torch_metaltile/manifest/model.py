@@ -12,9 +12,7 @@ WIDTHS = [0, 1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 127, 128, 136, 257, 1024,
           8192, 8200, 8203]  # fmt: skip
 NAMED_LISTS = {"floats": list(FLOATS), "widths": WIDTHS}
 
-Kind = Literal[
-    "exact", "equal", "unary", "gelu", "rounded", "like_eager", "unary_gradient"
-]
+Kind = Literal["exact", "equal", "unary", "gelu", "rounded", "like_eager", "unary_gradient"]
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,9 @@ class Entry:
         module, _, attribute = name.rpartition(".")
         if module and module.split(".")[0] != "torch":
             raise AttributeError(f"{name} is neither torch's nor in the family's module")
-        return getattr(importlib.import_module(module or f"torch_metaltile.ops.{self.family}"), attribute)
+        return getattr(
+            importlib.import_module(module or f"torch_metaltile.ops.{self.family}"), attribute
+        )
 
     def cases(self) -> Iterator["Case"]:
         for workload in self.workloads:
@@ -124,7 +124,9 @@ class Entry:
                 }
                 label = f"{workload.label}/{'+'.join(named.values()) or main}"
                 values = {**workload.dims, **dtypes, **workload.params}
-                yield Case(self, label, values, tuple(workload.present), workload.only, workload.backward)
+                yield Case(
+                    self, label, values, tuple(workload.present), workload.only, workload.backward
+                )
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,9 @@ class Case:
         return all(rule.holds(self.values) for rule in self.entry.rules)
 
     def changed(self, **values: Any) -> "Case":
-        return Case(self.entry, self.label, {**self.given, **values}, self.present, self.only, self.backward)
+        return Case(
+            self.entry, self.label, {**self.given, **values}, self.present, self.only, self.backward
+        )
 
     def capped(self) -> "Case":
         """The same case, small enough for a test."""

@@ -33,7 +33,9 @@ def draw(entry: Entry, rng: random.Random, **fixed: Any) -> Case:
         case = Case(entry, "drawn", values, present)
         if case.is_valid() and is_small(case):
             return case
-    raise ValueError(f"{entry.file}: {entry.name}: dims: no small case with {fixed} keeps the rules")
+    raise ValueError(
+        f"{entry.file}: {entry.name}: dims: no small case with {fixed} keeps the rules"
+    )
 
 
 def covering_cases(entry: Entry) -> Iterator[Case]:

@@ -17,7 +17,8 @@ Mistakes = Iterator[tuple[str, str]]  # the field, and what is wrong
 
 def _names_and_defaults(entry: Entry) -> Mistakes:
     declared: dict[str, Any] = {
-        name: None if spec.optional else inspect.Parameter.empty for name, spec in entry.inputs.items()
+        name: None if spec.optional else inspect.Parameter.empty
+        for name, spec in entry.inputs.items()
     }
     declared |= {name: parameter.default for name, parameter in entry.params.items()}
     parameters = inspect.signature(entry.wrapper).parameters
@@ -28,7 +29,9 @@ def _names_and_defaults(entry: Entry) -> Mistakes:
     }
     if list(wrapper) != list(schema):
         yield "inputs", f"the wrapper takes {list(wrapper)}, but the schema {list(schema)}"
-    if [name for name in wrapper if name in entry.inputs] != list(entry.inputs) or {*wrapper} != {*declared}:
+    if [name for name in wrapper if name in entry.inputs] != list(entry.inputs) or {*wrapper} != {
+        *declared
+    }:
         yield "inputs", f"declares {list(declared)}, but the wrapper takes {list(wrapper)}"
         return
     for name, default in declared.items():
@@ -53,7 +56,10 @@ def _outputs(case: Case) -> Mistakes:
     for (name, spec), *tensors in zip(specs, real, fake, strict=True):
         for kind, tensor in zip(("real", "fake"), tensors, strict=True):
             if tensor.shape != case.shape(spec):
-                yield f"outputs.{name}.shape", f"the {kind} output of {case.id} has {tuple(tensor.shape)}"
+                yield (
+                    f"outputs.{name}.shape",
+                    f"the {kind} output of {case.id} has {tuple(tensor.shape)}",
+                )
             if tensor.dtype != dtype_of(case, spec):
                 yield f"outputs.{name}.dtype", f"the {kind} output of {case.id} is {tensor.dtype}"
 
@@ -65,7 +71,9 @@ def bad_calls(case: Case, device: str = "cpu") -> Iterator[tuple[str, Arguments]
 
     def with_first(name: str, change: Callable[[Tensor], Tensor]) -> Arguments:
         given = good[name]
-        return good | {name: [change(given[0]), *given[1:]] if isinstance(given, list) else change(given)}
+        return good | {
+            name: [change(given[0]), *given[1:]] if isinstance(given, list) else change(given)
+        }
 
     for i, rule in enumerate(entry.rules):
         yield f"rules[{i}]", build(case.changed(**rule.broken_by), device)
@@ -82,7 +90,10 @@ def bad_calls(case: Case, device: str = "cpu") -> Iterator[tuple[str, Arguments]
         for axis, dim in enumerate(spec.shape):
             if str(dim) in others & entry.dims.keys() and dim(case.values) > 1:
                 shape = [size + (d == axis) for d, size in enumerate(case.shape(spec))]
-                yield f"inputs.{name}.shape", with_first(name, lambda t, shape=shape: t.new_empty(shape))
+                yield (
+                    f"inputs.{name}.shape",
+                    with_first(name, lambda t, shape=shape: t.new_empty(shape)),
+                )
 
 
 def _rules(case: Case) -> Mistakes:
@@ -117,7 +128,9 @@ def signature_level(entry: Entry) -> Mistakes:
     cases = [case.capped() for case in entry.cases()]
     for case in cases:
         yield from _outputs(case)
-    yield from _rules(max(cases, key=lambda c: (len(c.present), min(c.given[d] for d in entry.dims))))
+    yield from _rules(
+        max(cases, key=lambda c: (len(c.present), min(c.given[d] for d in entry.dims)))
+    )
 
 
 def bench_level(entry: Entry) -> Mistakes:
@@ -148,5 +161,7 @@ def mistakes(manifest: Mapping[str, Entry], level: str) -> list[str]:
             found.append(f"{place}: workloads: cannot be called: {str(error).splitlines()[0]}")
     if level == "signature":
         covered = {*manifest, *(entry.backward for entry in manifest.values())}
-        found += [f"spec: {name}: this op has no entry" for name in op_names() if name not in covered]
+        found += [
+            f"spec: {name}: this op has no entry" for name in op_names() if name not in covered
+        ]
     return list(dict.fromkeys(found))

@@ -45,7 +45,9 @@ def check_outputs(case: Case, arguments: Arguments, outputs: list[Tensor], on: s
     for i, ((name, spec), got) in enumerate(zip(output_specs(case), outputs, strict=True)):
         if got.dtype != dtype_of(case, spec):
             raise AssertionError(f"{name} is {got.dtype}, not {dtype_of(case, spec)}")
-        expected = Expected(tolerance.kind, exact[i], eager and eager[i], terms and terms[i], roundings)
+        expected = Expected(
+            tolerance.kind, exact[i], eager and eager[i], terms and terms[i], roundings
+        )
         check(name, got, expected)
 
 
@@ -58,7 +60,9 @@ def _gradients(
     return torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
 
 
-def check_gradients(case: Case, arguments: Arguments, function: Callable[..., Any] | None = None) -> None:
+def check_gradients(
+    case: Case, arguments: Arguments, function: Callable[..., Any] | None = None
+) -> None:
     """Raises AssertionError unless the gradient of every input is right."""
     entry, reference = case.entry, case.entry.function("reference")
     names = [name for name, _ in differentiable(entry, arguments)]

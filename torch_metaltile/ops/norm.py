@@ -105,7 +105,12 @@ def add_rms_norm_reference(
     dtype = torch.promote_types(a.dtype, b.dtype)
     total = as_dtype(a, torch.float32) + b if rounding == "once" else a + b
     normed = rms_norm_reference(
-        total, weight, eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype or dtype
+        total,
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        rounding=rounding,
+        out_dtype=out_dtype or dtype,
     )
     return total.to(dtype), normed
 

@@ -36,8 +36,13 @@ const Nvrtc& nvrtc() {
 
 std::vector<std::string> options_for(int capability) {
   // No contraction: the kernels write fma where they want one. 1097 is for Metal's attributes.
-  return {"--gpu-architecture=sm_" + std::to_string(capability), "--std=c++17", "-default-device",
-          "--fmad=false", "--prec-div=false", "--prec-sqrt=false", "--diag-suppress=1097"};
+  return {"--gpu-architecture=sm_" + std::to_string(capability),
+          "--std=c++17",
+          "-default-device",
+          "--fmad=false",
+          "--prec-div=false",
+          "--prec-sqrt=false",
+          "--diag-suppress=1097"};
 }
 
 std::string digest(const std::string& text) {
@@ -97,7 +102,8 @@ std::string compile(const std::string& source, const std::string& name, int capa
 std::string compile_cached(const std::string& source, const std::string& name, int capability) {
   int major = 0, minor = 0;
   nvrtc().nvrtcVersion(&major, &minor);
-  const std::string key = c10::str(major, ".", minor, c10::Join(" ", options_for(capability)), source);
+  const std::string key =
+      c10::str(major, ".", minor, c10::Join(" ", options_for(capability)), source);
   const fs::path path = cache / (name + "-" + digest(key) + ".cubin");
   std::string code = read_code(path);
   if (code.empty()) write_code(path, code = compile(source, name, capability));

@@ -79,7 +79,8 @@ class Gpu {
 
   void* load(const Variant& variant, bool aligned) const {
     const int capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
-    const std::string code = compile_cached(cuda_source(variant, aligned), variant.name, capability);
+    const std::string code =
+        compile_cached(cuda_source(variant, aligned), variant.name, capability);
     // The first use may come while a graph is being captured.
     int mode = CAPTURE_MODE_RELAXED;
     driver().cuThreadExchangeStreamCaptureMode(&mode);
@@ -122,9 +123,10 @@ class CudaBackend : public Backend {
       arguments[i] = &addresses[i];
     }
     arguments[count] = const_cast<void*>(dispatch.params);
-    void* stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(dispatch.device).native_handle();
-    check(driver().cuLaunchKernel(function, dispatch.groups, 1, 1, dispatch.threads, 1, 1, 0, stream,
-                                  arguments.data(), nullptr),
+    void* stream =
+        c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(dispatch.device).native_handle();
+    check(driver().cuLaunchKernel(function, dispatch.groups, 1, 1, dispatch.threads, 1, 1, 0,
+                                  stream, arguments.data(), nullptr),
           dispatch.variant.name);
   }
 

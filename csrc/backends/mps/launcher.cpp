@@ -43,7 +43,8 @@ class MpsBackend : public Backend {
       }
     }
     // A slot left unbound would keep the previous op's buffer.
-    const auto* stand_in = std::find_if(dispatch.buffers.begin(), dispatch.buffers.end(), has_buffer);
+    const auto* stand_in =
+        std::find_if(dispatch.buffers.begin(), dispatch.buffers.end(), has_buffer);
     TORCH_INTERNAL_ASSERT(stand_in != dispatch.buffers.end());
 
     // Held through the launch, since the function object stores the encoder.
@@ -79,7 +80,8 @@ class MpsBackend : public Backend {
 
   bool commit_is_due(const Dispatch& dispatch) {
     waiting_work_ += dispatch.groups * dispatch.group_work;
-    if (++waiting_launches_ < LAUNCHES_IN_A_COMMIT && waiting_work_ < WORK_IN_A_COMMIT) return false;
+    if (++waiting_launches_ < LAUNCHES_IN_A_COMMIT && waiting_work_ < WORK_IN_A_COMMIT)
+      return false;
     waiting_launches_ = waiting_work_ = 0;
     return true;
   }

@@ -51,8 +51,9 @@ std::deque<Record> records;
 
 int64_t number_of(const c10::OperatorHandle& op, const Gradient& gradient) {
   std::lock_guard lock(records_mutex);
-  const auto found = std::find_if(records.begin(), records.end(),
-                                  [&](const Record& record) { return &record.gradient == &gradient; });
+  const auto found = std::find_if(records.begin(), records.end(), [&](const Record& record) {
+    return &record.gradient == &gradient;
+  });
   const int64_t number = found - records.begin();
   if (found == records.end()) records.push_back({op, gradient});
   return number;
@@ -79,8 +80,10 @@ class Context : public Backward {
       const size_t i = position(name);
       const bool is_argument = i + 1 < first_input_.size();
       const int64_t count = is_argument ? first_input_[i + 1] - first_input_[i] : 1;
-      const bool is_list = is_argument && schema().arguments()[i].type()->kind() == c10::TypeKind::ListType;
-      if (count > 0) values_[i] = is_list ? IValue(variable_list(next, next + count)) : IValue(*next);
+      const bool is_list =
+          is_argument && schema().arguments()[i].type()->kind() == c10::TypeKind::ListType;
+      if (count > 0)
+        values_[i] = is_list ? IValue(variable_list(next, next + count)) : IValue(*next);
       next += count;
     }
   }
@@ -97,7 +100,8 @@ class Context : public Backward {
   }
   ScalarType dtype(std::string_view name) const override {
     const IValue& value = (*this)[name];
-    return value.isTensor() ? value.toTensor().scalar_type() : value.toTupleRef().elements()[1].toScalarType();
+    return value.isTensor() ? value.toTensor().scalar_type()
+                            : value.toTupleRef().elements()[1].toScalarType();
   }
   IValue grad(size_t output) const override {
     return grads_[output].defined() ? IValue(grads_[output]) : IValue();

@@ -103,8 +103,9 @@ Tensor Call::result(const OptionalTensor& out, c10::SymIntArrayRef shape, Scalar
     REQUIRE(*this, !overlaps_itself(*out), "the elements of out must not share memory, but it has ",
             "shape ", out->sizes(), " and strides ", out->strides());
     for (const Tensor& input : inputs) {
-      REQUIRE(*this, !overlap_partly(*out, input),
-              "out must be one of the inputs or share no memory with them, but partly overlaps one");
+      REQUIRE(
+          *this, !overlap_partly(*out, input),
+          "out must be one of the inputs or share no memory with them, but partly overlaps one");
     }
   }
   out->unsafeGetTensorImpl()->bump_version();

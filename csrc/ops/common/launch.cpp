@@ -22,7 +22,8 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
   uint64_t size = 1, in_group = 1, piece = SERIAL_PIECE;
   if (traits.simd_width > 1) {
     // The size depends on the width alone, so a row's sum does not depend on the other rows.
-    const uint32_t each = std::min(teams.thread_elements, teams.whole_rows ? traits.row_elements : UINT32_MAX);
+    const uint32_t each =
+        std::min(teams.thread_elements, teams.whole_rows ? traits.row_elements : UINT32_MAX);
     size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(width, each)), MAX_THREADS);
     const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
     in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
@@ -30,14 +31,20 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
   }
   if (teams.whole_rows) piece = width;
   if (teams.resident) count = std::min(count, traits.resident_groups * in_group);
-  return {count, width, uint32_t(piece), uint32_t(ceil_div(width, piece)), uint32_t(in_group),
+  return {count,
+          width,
+          uint32_t(piece),
+          uint32_t(ceil_div(width, piece)),
+          uint32_t(in_group),
           uint32_t(std::countr_zero(size))};
 }
 
 } // namespace
 
 TemplateArgument::TemplateArgument(ScalarType dtype)
-    : text(dtype == at::kFloat ? "float" : dtype == at::kHalf ? "half" : "bfloat") {}
+    : text(dtype == at::kFloat      ? "float"
+               : dtype == at::kHalf ? "half"
+                                    : "bfloat") {}
 
 const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments) {
   c10::SmallVector<char, 96> name(kernel.begin(), kernel.end());
@@ -70,7 +77,8 @@ Matrix Matrix::fitting(c10::IntArrayRef shape, c10::ArrayRef<Tensor> operands, s
   auto fewest = copies(best);
   for (size_t split = first_split + 1; fewest > 0 && split < shape.size(); ++split) {
     const Matrix matrix(shape, split);
-    if (const auto count = copies(matrix); count < fewest) std::tie(best, fewest) = std::pair(matrix, count);
+    if (const auto count = copies(matrix); count < fewest)
+      std::tie(best, fewest) = std::pair(matrix, count);
   }
   return best;
 }
@@ -147,7 +155,9 @@ RowScalar Launch::scalar(const Tensor& tensor) {
     return {0, SCALAR_ON_HOST, tensor.item<float>()};
   }
   const ScalarType dtype = tensor.scalar_type();
-  const uint32_t kind = dtype == at::kFloat ? SCALAR_FLOAT : dtype == at::kHalf ? SCALAR_HALF : SCALAR_BFLOAT;
+  const uint32_t kind = dtype == at::kFloat ? SCALAR_FLOAT
+      : dtype == at::kHalf                  ? SCALAR_HALF
+                                            : SCALAR_BFLOAT;
   const std::optional<int64_t> stride = matrix_.row_stride(tensor, /*starts_only=*/true);
   c10::DimVector column = matrix_.shape;
   std::fill(column.begin() + matrix_.split, column.end(), 1);

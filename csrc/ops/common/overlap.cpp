@@ -29,7 +29,8 @@ bool reaches(Steps::const_iterator step, int64_t reach, int64_t distance, int64_
   const auto [stride, count] = *step;
   if (stride == 1) return true;
   const int64_t rest = reach - stride * count;
-  for (int64_t n = std::min(count, distance / stride); n >= 0 && distance - n * stride <= rest; --n) {
+  for (int64_t n = std::min(count, distance / stride); n >= 0 && distance - n * stride <= rest;
+       --n) {
     if (--budget < 0 || reaches(std::next(step), rest, distance - n * stride, budget)) return true;
   }
   return false;

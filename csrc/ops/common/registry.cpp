@@ -52,7 +52,8 @@ void Registry::define(const std::string& schema,
                       torch::CppFunction autograd) {
   const std::string name = schema.substr(0, schema.find('('));
   library_.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-  for (DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::Meta}) {
+  for (DispatchKey key :
+       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::MPS, DispatchKey::Meta}) {
     library_.impl(name.c_str(), key, make_kernel());
   }
   library_.impl(name.c_str(), DispatchKey::CompositeExplicitAutograd,
@@ -66,8 +67,9 @@ torch::CppFunction Registry::not_differentiable() {
 
 void Registry::autocast(const std::string& name, std::vector<std::string> except) {
   for (c10::DeviceType device : {c10::kCPU, c10::kCUDA, c10::kMPS}) {
-    library_.impl(name.c_str(), at::autocast::get_autocast_dispatch_key_from_device_type(device),
-                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(device, except)));
+    library_.impl(
+        name.c_str(), at::autocast::get_autocast_dispatch_key_from_device_type(device),
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(device, except)));
   }
 }
 

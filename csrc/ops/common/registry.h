@@ -11,7 +11,9 @@ class Registry {
   // Without a rule, the op raises when a gradient is asked of it.
   template <typename F>
   void op(const std::string& schema, F function, Gradient gradient = {}) {
-    define(schema, [&] { return torch::CppFunction(F(function)); }, autograd_kernel(std::move(gradient)));
+    define(
+        schema, [&] { return torch::CppFunction(F(function)); },
+        autograd_kernel(std::move(gradient)));
   }
 
   // An op that rules call. Differentiating through it, for a second derivative, raises.
@@ -25,9 +27,10 @@ class Registry {
   template <typename... Args, typename F>
   void elementwise(const std::string& name, const std::string& arguments, F function,
                    Gradient gradient) {
-    op(name + "(" + arguments + ") -> Tensor",
-       [function](Args... args) -> Tensor { return function(args..., std::nullopt); },
-       std::move(gradient));
+    op(
+        name + "(" + arguments + ") -> Tensor",
+        [function](Args... args) -> Tensor { return function(args..., std::nullopt); },
+        std::move(gradient));
     const char* keywords = arguments.find('*') == std::string::npos ? ", *" : "";
     op(name + ".out(" + arguments + keywords + ", Tensor(a!) out) -> ()",
        [function](Args... args, const Tensor& out) -> void { function(args..., out); });

@@ -86,10 +86,10 @@ INLINE float first_of(real x) {
 // Adding this rounds a float to an integer, which it leaves in the low bits.
 constexpr float ROUNDER = 12582912.0f;
 
-// 2^(n + f), for abs(f) <= 1/2 and an integer n in [-150, 129] given as n + ROUNDER.
-INLINE real scaled_exp2(real shifted, real f) {
-  const real y = polynomial(f, 1.0f, 0.693147188f, 0.240226498f, 0.0555035743f, 0.0096182375f,
-                            0.00133907355f, 0.000154035123f);
+// 2^n * e^r, for abs(r) <= ln(2) / 2 and an integer n in [-125, 129] given as n + ROUNDER.
+INLINE real scaled_exp(real shifted, real r) {
+  const real y =
+      polynomial(r, 1.0f, 0.999999947f, 0.499993769f, 0.16666935f, 0.0418751112f, 0.00833332088f);
 #if defined(CPU_CAPABILITY_AVX512)
   return _mm512_scalef_ps(y, shifted - ROUNDER);
 #else
@@ -105,8 +105,9 @@ INLINE real scaled_log(real x, float per_octave, float per_log) {
   const Ints bits = Ints(subnormal ? x * 0x1p23f : x);
   const Ints e = Ints(Uints(bits) - 0x3f3504f3u) >> 23;
   const real m = real(Uints(bits) - (Uints(e) << 23)) - 1.0f;
-  const real log_m = m * polynomial(m, 1.0f, -0.49999988f, 0.333341856f, -0.25002074f, 0.199568335f,
-                                    -0.165623936f, 0.149522676f, -0.143668399f, 0.0872234915f);
+  const real log_m = m *
+      polynomial(m, 1.0f, -0.49999988f, 0.333341856f, -0.25002074f, 0.199568335f, -0.165623936f,
+                 0.149522676f, -0.143668399f, 0.0872234915f);
   const real octaves = __builtin_convertvector(subnormal ? e - 23 : e, real);
   const real y = x < INFINITY ? fma(octaves, per_octave, log_m * per_log) : x;
   return x > 0.0f ? y : x == 0.0f ? splat(-INFINITY) : splat(NAN);
@@ -132,14 +133,14 @@ INLINE float rsqrt(float x) {
 INLINE real exp2(real x) {
   const real t = min(max(x, splat(-125.0f)), splat(129.0f));
   const real shifted = t + ROUNDER;
-  return x < -125.0f ? real{} : scaled_exp2(shifted, t - (shifted - ROUNDER));
+  return x < -125.0f ? real{} : scaled_exp(shifted, (t - (shifted - ROUNDER)) * 0.693147181f);
 }
 INLINE real exp(real x) {
   const real t = min(max(x, splat(-86.5f)), splat(89.0f));
   const real shifted = fma(t, 1.44269504f, ROUNDER);
   const real n = shifted - ROUNDER;
   const real rest = fma(n, 2.12194440e-4f, fma(n, -0.693359375f, t)); // t - n ln 2, in two parts
-  return x < -86.5f ? real{} : scaled_exp2(shifted, rest * 1.44269504f);
+  return x < -86.5f ? real{} : scaled_exp(shifted, rest);
 }
 INLINE real log(real x) {
   return scaled_log(x, 0.693147181f, 1.0f);
@@ -151,6 +152,10 @@ INLINE real log10(real x) {
   return scaled_log(x, 0.301029996f, 0.434294482f);
 }
 } // namespace precise
+
+INLINE real reciprocal(real x) {
+  return 1.0f / x;
+}
 
 namespace fast {
 using precise::exp2;

@@ -65,6 +65,7 @@ INLINE float divide(float x, float y) {
   return x * reciprocal(y);
 }
 } // namespace fast
+using fast::reciprocal;
 
 INLINE float from_bits(bfloat, ushort bits) {
   return __uint_as_float(uint(bits) << 16);

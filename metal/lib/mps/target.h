@@ -26,6 +26,11 @@ using metal::trunc;
 
 typedef float real;
 
+// Right for infinity too, which fast::divide need not be.
+INLINE float reciprocal(float x) {
+  return 1.0f / x;
+}
+
 // bfloat converts by its bits, since float arithmetic here would flush its subnormals.
 INLINE float from_bits(bfloat, ushort bits) {
   return as_type<float>(uint(bits) << 16);

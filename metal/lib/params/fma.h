@@ -6,7 +6,7 @@
 struct FmaParams {
   MapParams map;
   RowScalar scalar;
-  uint32_t sigmoid; // whether the scalar is a logit
+  uint32_t sigmoid;    // whether the scalar is a logit
   uint32_t sum_wanted; // backward: whether the scalar needs its gradient
 };
 
