@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import importlib
+import os
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
@@ -62,7 +63,9 @@ def main() -> int:
         parser.error(f"{path} exists; name another file, or replace it with --force")
 
     if "compile" in options.rivals:
-        importlib.import_module("torch._inductor.compile_fx")  # once, before the processes fork
+        # Imported once, before the processes fork, and without starting CUDA, which cannot fork.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        importlib.import_module("torch._inductor.compile_fx")
     suite = Suite(
         options.device, options.rivals, options.rounds, options.timeout, options.isolate == "case"
     )

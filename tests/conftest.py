@@ -6,6 +6,12 @@ from hypothesis import HealthCheck, settings
 
 from torch_metaltile import machine
 
+from . import virtual_mps
+
+# The workers of pytest-xdist are new processes.
+if virtual_mps.MARKER in os.environ:
+    virtual_mps.install()
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -115,3 +115,8 @@ def test_the_module_is_a_drop_in(options, dtype, device):
     torch.testing.assert_close(ours.to(device)(x.to(device)).cpu(), theirs(x))
     with pytest.raises(RuntimeError, match="must end in dimensions"):
         ours(x[..., 1:].to(device))
+
+
+def test_a_float32_weights_gradient_sees_the_unrounded_sum(device):
+    case = typical(entries()["add_rms_norm"]).changed(W="float32", rounding="once")
+    verify(case, build(case, device))

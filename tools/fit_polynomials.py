@@ -53,4 +53,4 @@ if __name__ == "__main__":
     fit("erfinv(x) / x", lambda t: erfinv_argument(t).erfinv() / erfinv_argument(t), -1.5, 1.71, 13)
     fit("erfinv slope", erfinv_slope, -1.5, 1.7, 11)
     fit("CPU expm1(r) / r", lambda r: r.expm1() / r, -LN2 / 2, LN2 / 2, 4)
-    fit("CPU log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
+    fit("log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)

@@ -112,12 +112,25 @@ void norm_gradient(Backward& b) {
   b.set("weight", grads[1]);
 }
 
+// With rounding "once", a 16-bit residual is not quite what was normalised. Only the gradient of
+// a float32 weight is fine enough to show that, and then both terms are kept instead.
+void keep_terms_if_needed(c10::ArrayRef<c10::IValue> arguments, std::vector<std::string>& saves) {
+  const Tensor &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
+  const Tensor weight = arguments[2].isNone() ? Tensor() : arguments[2].toTensor();
+  if (weight.defined() && weight.requires_grad() && weight.scalar_type() == at::kFloat &&
+      c10::promoteTypes(a.scalar_type(), b.scalar_type()) != at::kFloat &&
+      arguments[5].toStringView() == "once") {
+    saves = {"a", "b", "weight"};
+  }
+}
+
 void add_norm_gradient(Backward& b) {
   c10::IValue d_sum = b.grad(0);
   if (!b.grad(1).isNone()) {
     const c10::IValue offset = b.op() == "add_rms_norm" ? b["weight_offset"] : 0.0;
+    const Tensor sum = b["a"].isTensor() ? b["a"].toTensor().to(at::kFloat).add(b["b"].toTensor()) : b["residual"].toTensor();
     const auto grads = call_op("rms_norm_backward",
-                               {b.grad(1), d_sum, b["residual"], b["weight"], b["eps"], offset,
+                               {b.grad(1), d_sum, sum, b["weight"], b["eps"], offset,
                                 b.needs("a") || b.needs("b"), b.needs("weight")});
     d_sum = grads[0];
     b.set("weight", grads[1]);
@@ -133,12 +146,11 @@ DEFINE_OPS(ops) {
       "Tensor? weight=None, float eps=1e-06, *, float weight_offset=0., str rounding='once',"
       " ScalarType? out_dtype=None)";
   const std::string pair = " -> (Tensor residual, Tensor normed)";
-  const Gradient from_residual{{"residual", "weight"}, add_norm_gradient};
   ops.op("rms_norm(Tensor x, " + options + " -> Tensor", rms_norm,
          {{"x", "weight"}, norm_gradient});
-  ops.op("add_rms_norm(Tensor a, Tensor b, " + options + pair, add_rms_norm, from_residual);
+  ops.op("add_rms_norm(Tensor a, Tensor b, " + options + pair, add_rms_norm, {{"residual", "weight"}, add_norm_gradient, keep_terms_if_needed});
   ops.op("add_rms_norm_f16norm(Tensor a, Tensor b, Tensor weight, float eps=1e-06)" + pair,
-         add_rms_norm_f16norm, from_residual);
+         add_rms_norm_f16norm, {{"residual", "weight"}, add_norm_gradient});
   ops.backward_op(
       "rms_norm_backward(Tensor grad, Tensor? grad_residual, Tensor x, Tensor? weight, float eps,"
       " float weight_offset, bool for_x, bool for_weight) -> (Tensor d_x, Tensor d_weight)",

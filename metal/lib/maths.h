@@ -33,11 +33,14 @@ INLINE real expm1(real x) {
   return fabs(x) < 0.5f ? small : precise::exp(x) - 1.0f;
 }
 
-// Near 0, 1 + x has lost low bits of x. The second term puts them back.
+// The logarithm of a number that is not near 1.
+INLINE real coarse_log(real u) {
+  const real y = u < INFINITY ? LN_2 * fast::log2(u) : u;
+  return u > 0.0f ? y : u == 0.0f ? splat(-INFINITY) : splat(NAN);
+}
+
 INLINE real log1p(real x) {
-  const real u = 1.0f + x;
-  const real y = precise::log(u);
-  return fabs(x) < 0.5f ? y + fast::divide(x - (u - 1.0f), u) : y;
+  return fabs(x - 0.06f) < 0.35f ? log1p_near_zero(x) : coarse_log(1.0f + x);
 }
 
 INLINE real sigmoid(real x) {
@@ -89,7 +92,7 @@ INLINE real cosh(real x) {
 INLINE real asinh(real x) {
   const real a = fabs(x);
   const real small = x * polynomial(x * x, 1.0f, -0.166666667f, 0.075f, -0.0446428571f, 0.0303819f);
-  const real y = precise::log(a < 4096.0f ? a + fast::sqrt(fma(a, a, 1.0f)) : a);
+  const real y = coarse_log(a < 4096.0f ? a + fast::sqrt(fma(a, a, 1.0f)) : a);
   return a < 0.3f ? small : copysign(a < 4096.0f ? y : y + LN_2, x);
 }
 

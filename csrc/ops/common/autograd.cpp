@@ -76,8 +76,7 @@ class Context : public Backward {
     values_.resize(values_.size() + grads.size());
     const variable_list saved = ctx->get_saved_variables();
     auto next = saved.begin();
-    for (const std::string& name : record_.gradient.saves) {
-      const size_t i = position(name);
+    for (const size_t i : ctx->saved_data["saved"].toIntVector()) {
       const bool is_argument = i + 1 < first_input_.size();
       const int64_t count = is_argument ? first_input_[i + 1] - first_input_[i] : 1;
       const bool is_list =
@@ -168,8 +167,12 @@ struct Fused : torch::autograd::Function<Fused> {
       for_each_tensor(argument, [&](const Tensor&) { ++first_input.back(); });
     }
     variable_list saved, results;
-    for (const std::string& name : call->gradient.saves) {
+    std::vector<std::string> names = call->gradient.saves;
+    if (call->gradient.revise_saves) call->gradient.revise_saves(call->arguments, names);
+    std::vector<int64_t> positions;
+    for (const std::string& name : names) {
       const size_t i = position_of(call->op.schema(), name), count = call->arguments.size();
+      positions.push_back(i);
       for_each_tensor(i < count ? call->arguments[i] : outputs[i - count],
                       [&](const Tensor& tensor) { saved.push_back(tensor); });
     }
@@ -177,6 +180,7 @@ struct Fused : torch::autograd::Function<Fused> {
     ctx->saved_data["op"] = number_of(call->op, call->gradient);
     ctx->saved_data["values"] = c10::ivalue::Tuple::create(std::move(values));
     ctx->saved_data["first_input"] = first_input;
+    ctx->saved_data["saved"] = positions;
     ctx->set_materialize_grads(false);
     for (IValue& output : outputs) results.push_back(std::move(output).toTensor());
     return results;

@@ -26,6 +26,8 @@ class Backward {
 struct Gradient {
   std::vector<std::string> saves;
   void (*rule)(Backward&) = nullptr;
+  // For an op that needs other tensors in some calls: given the arguments, it changes the list.
+  void (*revise_saves)(c10::ArrayRef<c10::IValue>, std::vector<std::string>&) = nullptr;
 };
 
 // Calls one of our ops through the dispatcher, so that torch.compile can trace a rule.

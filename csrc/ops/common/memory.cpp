@@ -12,7 +12,7 @@ namespace {
 void ask_for_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t HUGE_PAGE = 2 << 20;
-  if (tensor.nbytes() < 2 * HUGE_PAGE) return;
+  if (tensor.nbytes() < 16 * HUGE_PAGE) return;
   const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   const uintptr_t first = (start + HUGE_PAGE - 1) & ~(HUGE_PAGE - 1);
   const uintptr_t end = (start + tensor.nbytes()) & ~(HUGE_PAGE - 1);

@@ -105,9 +105,7 @@ INLINE real scaled_log(real x, float per_octave, float per_log) {
   const Ints bits = Ints(subnormal ? x * 0x1p23f : x);
   const Ints e = Ints(Uints(bits) - 0x3f3504f3u) >> 23;
   const real m = real(Uints(bits) - (Uints(e) << 23)) - 1.0f;
-  const real log_m = m *
-      polynomial(m, 1.0f, -0.49999988f, 0.333341856f, -0.25002074f, 0.199568335f, -0.165623936f,
-                 0.149522676f, -0.143668399f, 0.0872234915f);
+  const real log_m = log1p_near_zero(m);
   const real octaves = __builtin_convertvector(subnormal ? e - 23 : e, real);
   const real y = x < INFINITY ? fma(octaves, per_octave, log_m * per_log) : x;
   return x > 0.0f ? y : x == 0.0f ? splat(-INFINITY) : splat(NAN);

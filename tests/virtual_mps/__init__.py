@@ -1,0 +1,57 @@
+"""A virtual `mps` device for Linux. docs/apple.md says what it shows, and what it cannot."""
+
+import ctypes
+import os
+import shlex
+import sys
+from functools import cache
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+MARKER = "METALTILE_VIRTUAL_MPS"
+
+
+def _library():
+    """Builds the simulator, with the MPS launcher that ships."""
+    from filelock import FileLock
+
+    from torch_metaltile._build import builder, recipe, toolchain
+
+    root, target = recipe.source_root(), recipe.Target.running()
+    folder = HERE.parents[1] / "build" / target.tag / "virtual_mps"
+    sources = [*sorted(HERE.glob("native/*.cpp")), root / "csrc/backends/mps/launcher.cpp"]
+    flags = [*recipe.common_flags(root, target), f"-I{HERE / 'include'}", "-U_FORTIFY_SOURCE"]
+    units = [recipe.Unit(source.stem, source) for source in sources]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        built = recipe.Recipe(units, flags, recipe.link_flags(target))
+        builder.build(built, folder, folder / "virtual_mps.so", toolchain.compiler())
+    return folder / "virtual_mps.so"
+
+
+@cache
+def install():
+    """Makes `mps` available in this process. Call it before anything asks torch about MPS."""
+    if sys.platform != "linux":
+        raise SystemExit("The virtual mps device is for Linux. A Mac has the real one.")
+    import torch
+
+    from torch_metaltile._native import extension
+
+    from .aten import ops_with_mps_kernels
+
+    # The launcher registers with the extension, and compiled kernels call back into the simulator.
+    ctypes.CDLL(extension.__file__, os.RTLD_GLOBAL)
+    ctypes.CDLL(str(_library()), os.RTLD_GLOBAL)
+    compiler = [
+        sys.executable,
+        "-IS",
+        str(HERE / "compiler.py"),
+        str(HERE.parents[1] / "build/shaders"),
+    ]
+    torch.ops.virtual_mps.configure(shlex.join(compiler), ops_with_mps_kernels())
+    torch._C._has_mps = True
+    torch.backends.mps.is_available.cache_clear()
+    if not torch.backends.mps.is_available():
+        raise RuntimeError("torch was asked about MPS before the virtual device was installed")
+    os.environ[MARKER] = "1"
