@@ -34,6 +34,9 @@ def liger(case: Case, device: str) -> Function | None:
             a, b, w, eps, *mode(o), False
         )[::-1],
         "silu_mul": ops.LigerSiLUMulFunction.apply,
+        "linear_cross_entropy": lambda hidden, weight, target, **_: (
+            ops.LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target)[0].float()
+        ),
         "gelu_mul": lambda gate, up, _: ops.LigerGELUMulFunction.apply(gate, up),
     }
     return functions.get(case.entry.name)

@@ -29,9 +29,11 @@ def each(some_entries):
 
 def typical(entry):
     """A small case of the op's first workload, with several rows and every optional input."""
-    cases = (case.capped() for case in entry.cases())
-    case = max(cases, key=lambda c: min(c.given[name] for name in entry.dims) > 1)
-    return type(case)(entry, case.label, case.given, tuple(optional_inputs(entry)))
+    case = next(entry.cases()).capped()
+    several = {
+        name: dim.cap for name, dim in entry.dims.items() if dim.cap and case.given[name] == 1
+    }
+    return case.changed(**several, **dict.fromkeys(optional_inputs(entry), True))
 
 
 def bits(x):

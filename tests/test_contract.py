@@ -16,8 +16,7 @@ from torch_metaltile.manifest.verify import check_outputs
 from .helpers import DISTINCT, ENTRIES, assert_same_bits, each, kernels_of, typical
 
 WITH_OUT = [e for e in DISTINCT if "out" in inspect.signature(e.wrapper).parameters]
-WITH_GRADIENT = [e for e in DISTINCT if e.differentiable]
-ONE_LAUNCH = [e for e in DISTINCT if e.launches == 1]
+ONE_LAUNCH = [e for e in DISTINCT if e.one_launch]
 
 
 def leaves_needing_gradients(entry, arguments):
@@ -76,23 +75,25 @@ def test_devices_must_agree(entry, device):
             invoke(entry.wrapper, arguments)
 
 
-@each(WITH_GRADIENT)
+@each(DISTINCT)
 def test_the_same_call_gives_the_same_bits_and_overwrites_nothing(entry, device):
     arguments = build(typical(entry), device)
     leaves = leaves_needing_gradients(entry, arguments)
-    grads = [torch.randn(y.shape).to(y) for y in invoke(entry.wrapper, arguments)]
+    grads = [
+        torch.randn(y.shape).to(y) for y in invoke(entry.wrapper, arguments) if y.requires_grad
+    ]
     given = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)] + grads
     before = [tensor.detach().clone() for tensor in given]
 
     def results():
         outputs = invoke(entry.wrapper, arguments)
-        return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
+        return [*outputs, *torch.autograd.grad(outputs[: len(grads)], leaves, grads)]
 
     for got, expected in zip(results() + given, results() + before, strict=True):
         assert_same_bits(got, expected)
 
 
-@each(WITH_GRADIENT)
+@each(DISTINCT)
 def test_a_gradient_is_the_same_when_other_inputs_are_frozen(entry, device):
     def gradients(wanted):
         arguments = build(typical(entry), device)
@@ -105,7 +106,7 @@ def test_a_gradient_is_the_same_when_other_inputs_are_frozen(entry, device):
         assert_same_bits(gradients(slice(i, i + 1))[0], expected)
 
 
-@each([e for e in WITH_GRADIENT if e.backward])
+@each([e for e in DISTINCT if e.helpers])
 def test_a_second_derivative_raises(entry, device):
     arguments = build(typical(entry), device)
     leaves = leaves_needing_gradients(entry, arguments)

@@ -47,7 +47,7 @@ def test_one_dynamic_graph_serves_other_sizes(entry, device):
 
     compiled = torch.compile(entry.wrapper, backend=backend, fullgraph=True, dynamic=True)
     case, grown = typical(entry), entry.independent or next(iter(entry.dims))
-    for size in (6, 7):
+    for size in (10, 11):
         sized = case.changed(**{grown: size})
         arguments = build(sized, device)
         graphs.clear()

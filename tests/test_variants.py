@@ -7,7 +7,6 @@ import torch_metaltile as mt
 from torch_metaltile._build.kernels import variants_of
 from torch_metaltile._native import extension
 from torch_metaltile.manifest.calls import build, mapped
-from torch_metaltile.manifest.sampling import choices
 from torch_metaltile.manifest.verify import verify
 
 from .helpers import ENTRIES, ROOT, combinations, typical
@@ -29,10 +28,8 @@ def ragged(case):
 
 def cases_of(entry):
     """Each combination of the dtypes, and of the other values that select a variant."""
-    options = choices(entry)
-    selecting = [*entry.dtype_variables, *entry.selects]
     base = typical(entry)
-    cases = (base.changed(**values) for values in combinations({n: options[n] for n in selecting}))
+    cases = (base.changed(**v) for v in combinations(entry.dtype_variables | entry.selects))
     return [case for case in cases if case.is_valid()]
 
 

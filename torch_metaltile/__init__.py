@@ -7,7 +7,11 @@ from .ops.cast import *
 from .ops.embedding import *
 from .ops.fma import *
 from .ops.gate import *
+from .ops.linear import *
+from .ops.loss import *
+from .ops.moe import *
 from .ops.norm import *
+from .ops.rope import *
 from .ops.unary import *
 
 __version__ = "0.1.0"

@@ -27,6 +27,11 @@ struct RowScalar {
   float host_value;
 };
 
+// Of the dimensions of a tensor before its last, which is contiguous.
+struct Strides {
+  int64_t at[3];
+};
+
 // The stride of an optional buffer that was not given.
 #define ABSENT (-1)
 

@@ -9,6 +9,8 @@
 
 #define LN_2 0.693147181f
 #define LOG2_E 1.44269504f
+// Where a running maximum starts: finite, so that minus infinity less this is not NaN.
+#define LOWEST (-3.40282347e38f)
 
 namespace maths {
 

@@ -120,6 +120,17 @@ INLINE void store(device T* row, Slot s, Pack<N> p) {
 #endif
 }
 
+// 1 at the row's element `column`, and 0 elsewhere.
+template <typename P>
+INLINE P one_at(int column, Slot s) {
+  P p;
+  EACH(i, P::reals) {
+    const int distance = int(s.first + i * s.step) - column;
+    p.v[i] = counting_from(float(distance)) == 0.0f ? splat(1.0f) : splat(0.0f);
+  }
+  return p;
+}
+
 // The pack with `fill` in place of the elements past the end.
 template <int N>
 INLINE Pack<N> padded(Pack<N> p, Slot s, float fill) {

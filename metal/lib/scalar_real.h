@@ -13,6 +13,13 @@ INLINE float max_of(real x) {
 INLINE float first_of(real x) {
   return x;
 }
+INLINE real counting_from(float first) {
+  return first;
+}
+// Other threads keep a GPU's memory busy.
+template <typename T>
+INLINE void prefetch(device const T*) {}
+
 INLINE real keep_before(real x, uint i, uint end, float fill) {
   return i < end ? x : fill;
 }

@@ -36,6 +36,16 @@ INLINE int64_t start(Team team, int64_t stride) {
   return int64_t(team.row) * stride + int64_t(team.column);
 }
 
+INLINE int64_t offset_of(constant Strides& strides, uint i, uint j, uint k) {
+  return i * strides.at[0] + j * strides.at[1] + k * strides.at[2];
+}
+
+// The same threads, on a row of another width.
+INLINE Team with_width(Team team, uint width) {
+  team.width = width;
+  return team;
+}
+
 // Visits a piece in blocks of `packs` packs for each thread.
 #define EACH_BLOCK(block, team, P, packs) \
   for (uint block = 0; block < team.width; block += team.size * P::size * packs)
@@ -73,21 +83,30 @@ INLINE float across_lanes(float x, uint lanes) {
   return x;
 }
 
+// For each number that a team combines.
 #define SCRATCH_FLOATS (MAX_THREADS / 32)
 
-// Combines x over the team, and gives each thread the same bits. The whole group must call it.
-// Before `scratch` is used again, every thread must have passed another barrier.
+// Combines each of N numbers over the team, and gives every thread the same bits. The whole group
+// must call it. Before `scratch` is used again, every thread must have passed another barrier.
+template <typename Op, int N>
+INLINE void each_across_team(thread float* x, Team team, threadgroup float* scratch) {
+  EACH(n, N) x[n] = across_lanes<Op>(x[n], team.size);
+  if (team.size <= SIMD_WIDTH) return;
+  if (team.tid % SIMD_WIDTH == 0) {
+    EACH(n, N) scratch[team.tid / SIMD_WIDTH * N + n] = x[n];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  scratch += (team.tid - team.rank) / SIMD_WIDTH * N;
+  EACH(n, N) x[n] = scratch[n];
+  UNROLL for (uint i = 1; i < SCRATCH_FLOATS; ++i) {
+    if (i >= team.size / SIMD_WIDTH) break;
+    EACH(n, N) x[n] = Op::combine(x[n], scratch[i * N + n]);
+  }
+}
+
 template <typename Op>
 INLINE float across_team(float x, Team team, threadgroup float* scratch) {
-  x = across_lanes<Op>(x, team.size);
-  if (team.size <= SIMD_WIDTH) return x;
-  if (team.tid % SIMD_WIDTH == 0) scratch[team.tid / SIMD_WIDTH] = x;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  const uint first = (team.tid - team.rank) / SIMD_WIDTH;
-  x = scratch[first];
-  UNROLL for (uint i = 1; i < SCRATCH_FLOATS; ++i) {
-    if (i < team.size / SIMD_WIDTH) x = Op::combine(x, scratch[first + i]);
-  }
+  each_across_team<Op, 1>(&x, team, scratch);
   return x;
 }
 

@@ -73,7 +73,7 @@ def mapped(arguments: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def differentiable(entry: Entry, arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
     """The tensors that have a gradient, with their names."""
     for name, spec in entry.inputs.items():
-        if entry.differentiable and spec.gradient and name in arguments:
+        if spec.gradient and name in arguments:
             yield from ((name, t) for t in tree_leaves(arguments[name]) if t.is_floating_point())
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .expressions import FLOATS, Expression
@@ -38,6 +38,7 @@ class Parameter:
     default: Any
     choices: list[Any] | None = None
     tries: list[Any] = field(default_factory=list)
+    required: bool = False
 
     @property
     def values(self) -> list[Any]:
@@ -84,13 +85,12 @@ class Entry:
     workloads: list[Workload]
     params: dict[str, Parameter] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
-    selects: list[str] = field(default_factory=list)
+    selects: dict[str, list[Any]] = field(default_factory=dict)
     independent: str | None = None
     eager: str | None = None
-    backward: str | None = None
-    differentiable: bool = True
+    helpers: list[str] = field(default_factory=list)
     autocast: list[str] = field(default_factory=list)
-    launches: int | None = 1
+    one_launch: bool = True
 
     @property
     def dtype_variables(self) -> dict[str, list[str]]:
@@ -167,9 +167,11 @@ class Case:
         return all(rule.holds(self.values) for rule in self.entry.rules)
 
     def changed(self, **values: Any) -> "Case":
-        return Case(
-            self.entry, self.label, {**self.given, **values}, self.present, self.only, self.backward
+        """An optional input's name takes whether it is present."""
+        present = tuple(
+            name for name in self.entry.inputs if values.pop(name, name in self.present)
         )
+        return replace(self, given=self.given | values, present=present)
 
     def capped(self) -> "Case":
         """The same case, small enough for a test."""

@@ -20,7 +20,10 @@ def _names_and_defaults(entry: Entry) -> Mistakes:
         name: None if spec.optional else inspect.Parameter.empty
         for name, spec in entry.inputs.items()
     }
-    declared |= {name: parameter.default for name, parameter in entry.params.items()}
+    declared |= {
+        name: inspect.Parameter.empty if p.required else p.default
+        for name, p in entry.params.items()
+    }
     parameters = inspect.signature(entry.wrapper).parameters
     wrapper = {name: p.default for name, p in parameters.items() if name != "out"}
     schema = {
@@ -115,8 +118,8 @@ def signature_level(entry: Entry) -> Mistakes:
     if entry.name not in op_names():
         yield "name", "there is no such op"
         return
-    if entry.backward and entry.backward not in op_names():
-        yield "backward", "there is no such op"
+    for helper in {*entry.helpers} - {*op_names()}:
+        yield "helpers", f"there is no op {helper}"
     for role in ("reference", "eager"):
         try:
             entry.function(role)
@@ -160,7 +163,7 @@ def mistakes(manifest: Mapping[str, Entry], level: str) -> list[str]:
         except Exception as error:
             found.append(f"{place}: workloads: cannot be called: {str(error).splitlines()[0]}")
     if level == "signature":
-        covered = {*manifest, *(entry.backward for entry in manifest.values())}
+        covered = {*manifest, *(name for entry in manifest.values() for name in entry.helpers)}
         found += [
             f"spec: {name}: this op has no entry" for name in op_names() if name not in covered
         ]

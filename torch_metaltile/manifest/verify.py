@@ -1,5 +1,6 @@
 """Runs an op and holds it to its reference. The tests, `check` and the benchmarks all use this."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -38,10 +39,9 @@ def check_outputs(case: Case, arguments: Arguments, outputs: list[Tensor], on: s
     eager = None
     if tolerance.kind == "like_eager":
         eager = invoke(entry.function("reference"), _copy_to(arguments, on, wide=False))
-    roundings = {
-        getattr(torch, dtype(case.values)): int(count(case.values))
-        for dtype, count in tolerance.roundings.items()
-    }
+    roundings: Counter[torch.dtype] = Counter()
+    for dtype, count in tolerance.roundings.items():
+        roundings[getattr(torch, dtype(case.values))] += int(count(case.values))
     for i, ((name, spec), got) in enumerate(zip(output_specs(case), outputs, strict=True)):
         if got.dtype != dtype_of(case, spec):
             raise AssertionError(f"{name} is {got.dtype}, not {dtype_of(case, spec)}")
@@ -56,8 +56,9 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     leaves = [t.requires_grad_() for _, t in differentiable(case.entry, arguments)]
     outputs = invoke(function, arguments)
-    grads = [g.to(y.device).to(y.dtype) for y, g in zip(outputs, incoming, strict=True)]
-    return torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
+    pairs = [(y, g) for y, g in zip(outputs, incoming, strict=True) if y.is_floating_point()]
+    grads = [g.to(y.device).to(y.dtype) for y, g in pairs]
+    return torch.autograd.grad([y for y, _ in pairs], leaves, grads, materialize_grads=True)
 
 
 def check_gradients(

@@ -26,7 +26,7 @@ silu_cast_to_f32:
   like: cast_to_f32
   reference: silu_cast_to_f32_reference
   tolerance: {kind: unary, gradient: unary_gradient}
-  backward: unary_backward
+  helpers: [unary_backward]
   flops: 4 * N * H
 
 cast_f32_f16:

@@ -13,11 +13,11 @@ embedding_gather:
     scale: {default: 1.0, tries: [11.25]}
   outputs:
     y: {shape: [N, H], dtype: out_dtype}
-  selects: [out_dtype]
+  selects: {out_dtype: floats}
   reference: embedding_gather_reference
   eager: embedding_gather_eager
   tolerance: {kind: rounded}
-  backward: embedding_backward
+  helpers: [embedding_backward]
   bytes: table // V * N + ids + y
   flops: N * H
   workloads:

@@ -12,7 +12,7 @@ scalar_fma:
     y: {shape: [N, H], dtype: "promote(S, T, B)"}
   reference: scalar_fma_reference
   tolerance: {kind: rounded, terms: [scalar, value, base]}
-  backward: scale_backward
+  helpers: [scale_backward]
   bytes: scalar + value + base + y
   flops: 2 * N * H
   workloads:

@@ -11,7 +11,7 @@ sigmoid_mul:
     y: {shape: [N, H], dtype: "promote(T, U)"}
   reference: sigmoid_mul_reference
   tolerance: {kind: rounded}
-  backward: gated_backward
+  helpers: [gated_backward]
   bytes: a + b + y
   flops: 4 * N * H
   workloads:
@@ -44,7 +44,7 @@ gelu_mul:
   like: silu_mul
   params:
     approximate: {default: none, choices: [none, tanh]}
-  selects: [approximate]
+  selects: {approximate: [none, tanh]}
   reference: gelu_mul_reference
   tolerance: {terms: gelu_mul_terms}
   flops: 10 * N * H

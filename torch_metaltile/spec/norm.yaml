@@ -16,10 +16,10 @@ rms_norm:
     normed: {shape: [N, H], dtype: out_dtype or T}
   rules:
     - {holds: eps >= 0, broken_by: {eps: -1.0}}
-  selects: [out_dtype]
+  selects: {out_dtype: floats}
   reference: rms_norm_reference
   tolerance: {kind: rounded, roundings: {T: rounding == 'llama'}}
-  backward: rms_norm_backward
+  helpers: [rms_norm_backward]
   bytes: x + weight + normed
   flops: 4 * N * H
   workload_defaults: {present: [weight], params: {rounding: llama}}

@@ -10,7 +10,7 @@ exp:
     y: {shape: [N, H], dtype: T}
   reference: torch.exp
   tolerance: {kind: unary, gradient: unary_gradient}
-  backward: unary_backward
+  helpers: [unary_backward]
   bytes: x + y
   flops: N * H
   workloads:
@@ -21,7 +21,7 @@ gelu:
   like: exp
   params:
     approximate: {default: none, choices: [none, tanh]}
-  selects: [approximate]
+  selects: {approximate: [none, tanh]}
   reference: gelu_reference
   tolerance: {kind: gelu}
   workloads:

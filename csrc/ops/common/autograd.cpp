@@ -211,6 +211,10 @@ struct Kernel : c10::OperatorKernel {
       });
     }
     if (!wanted || !at::GradMode::is_enabled()) return redispatch(op, keys, stack);
+    if (gradient.by_composition) {
+      auto& dispatcher = c10::Dispatcher::singleton();
+      return dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
+    }
     TORCH_CHECK(gradient.rule, short_name(op), op.schema().is_mutable() ? ": out=" : ": this op",
                 " has no gradient, but an argument requires one; call it under torch.no_grad()");
 

@@ -28,6 +28,8 @@ struct Gradient {
   void (*rule)(Backward&) = nullptr;
   // For an op that needs other tensors in some calls: given the arguments, it changes the list.
   void (*revise_saves)(c10::ArrayRef<c10::IValue>, std::vector<std::string>&) = nullptr;
+  // In place of a rule: when a gradient is wanted, the op's overload `composed` runs instead.
+  bool by_composition = false;
 };
 
 // Calls one of our ops through the dispatcher, so that torch.compile can trace a rule.

@@ -59,6 +59,10 @@ void Call::dims(std::string_view argument, const Tensor& tensor, int64_t dims,
           tensor.sym_sizes());
 }
 
+void Call::at_least_dims(std::string_view argument, const Tensor& tensor, int64_t least, const char* meaning) const {
+  if (tensor.dim() < least) dims(argument, tensor, least, meaning);
+}
+
 void Call::has_rows(std::string_view argument, const Tensor& tensor) const {
   const auto width = tensor.dim() > 0 ? tensor.sym_size(-1).maybe_as_int() : 1;
   REQUIRE(*this, width.value_or(1) <= MAX_ROW_WIDTH, "the last dimension of ", argument,

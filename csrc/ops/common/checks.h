@@ -38,6 +38,7 @@ class Call {
 
   void dims(std::string_view argument, const Tensor& tensor, int64_t dims,
             const char* meaning) const;
+  void at_least_dims(std::string_view argument, const Tensor& tensor, int64_t dims, const char* meaning) const;
   void has_rows(std::string_view argument, const Tensor& tensor) const;
   void dtype(std::string_view argument, ScalarType dtype) const;
   void epsilon(double eps) const;
@@ -58,6 +59,16 @@ class Call {
   std::string first_argument_;
   std::optional<c10::Device> device_;
 };
+
+inline Shape with_last(c10::SymIntArrayRef shape, const c10::SymInt& size) {
+  Shape changed(shape);
+  changed.back() = size;
+  return changed;
+}
+
+inline c10::SymIntArrayRef without_last(const Tensor& tensor) {
+  return tensor.sym_sizes().slice(0, tensor.dim() - 1);
+}
 
 // False for a fake or empty result, which needs no kernel.
 inline bool needs_work(const Tensor& result) {

@@ -23,18 +23,18 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
   if (traits.simd_width > 1) {
     // The size depends on the width alone, so a row's sum does not depend on the other rows.
     const uint32_t each =
-        std::min(teams.thread_elements, teams.whole_rows ? traits.row_elements : UINT32_MAX);
-    size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(width, each)), MAX_THREADS);
+        std::min(teams.thread_elements, teams.whole_rows && !teams.exactly ? traits.row_elements : UINT32_MAX);
+    size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(std::max<uint64_t>(width, 1), each)), teams.most_threads);
     const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
     in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
     piece = size * each;
   }
-  if (teams.whole_rows) piece = width;
+  if (teams.whole_rows) piece = std::max<uint64_t>(width, 1);
   if (teams.resident) count = std::min(count, traits.resident_groups * in_group);
   return {count,
           width,
           uint32_t(piece),
-          uint32_t(ceil_div(width, piece)),
+          uint32_t(std::max<int64_t>(ceil_div(width, piece), 1)),
           uint32_t(in_group),
           uint32_t(std::countr_zero(size))};
 }
@@ -53,6 +53,10 @@ const Variant& variant(std::string_view kernel, std::initializer_list<TemplateAr
     name.append(argument.text.begin(), argument.text.end());
   }
   return variant_named({name.data(), name.size()});
+}
+
+uint32_t scalar_kind(ScalarType dtype) {
+  return dtype == at::kFloat ? SCALAR_FLOAT : dtype == at::kHalf ? SCALAR_HALF : SCALAR_BFLOAT;
 }
 
 ScalarType OneHalfType::operator()(ScalarType dtype) {
@@ -135,18 +139,54 @@ Launch& Launch::add_rows(const Tensor& tensor, const Matrix& matrix) {
     stride = matrix.width;
   }
   map_.stride[slot] = *stride;
-
-  // A kernel's pack is never longer than that of its narrowest type.
-  const uint64_t size = c10::elementSize(dtype);
-  const uint64_t pack = size == 2 ? traits_.pack_elements_16 : traits_.pack_elements_32;
-  const uint64_t first = backend_.place(buffers_.back()).offset / size;
-  aligned_ = aligned_ && (first | *stride | matrix.width) % pack == 0;
+  note_access(*stride | matrix.width);
   return *this;
+}
+
+Strides Launch::strided(const Tensor& given) {
+  Strides strides{};
+  if (!given.defined()) {
+    elements(given);
+    return strides;
+  }
+  const ScalarType dtype = dtype_of(std::tolower(variant_.buffers[buffers_.size()]));
+  const bool usable = given.scalar_type() == dtype && (given.size(-1) <= 1 || given.stride(-1) == 1);
+  TORCH_INTERNAL_ASSERT(usable || std::islower(variant_.buffers[buffers_.size()]));
+  const Tensor tensor = usable ? given : copied(given, given.sizes(), dtype);
+  for (int64_t d = 0; d + 1 < tensor.dim(); ++d) strides.at[d] = tensor.size(d) > 1 ? tensor.stride(d) : 0;
+  elements(tensor).note_access(strides.at[0] | strides.at[1] | strides.at[2] | tensor.size(-1));
+  return strides;
+}
+
+Launch& Launch::starts_at(int64_t column) {
+  starts_ |= column;
+  return *this;
+}
+
+// The last buffer is accessed in packs, at multiples of the numbers whose bits are in `offsets`.
+void Launch::note_access(uint64_t offsets) {
+  // A kernel's pack is never longer than that of its narrowest type.
+  const uint64_t size = buffers_.back().element_size();
+  const uint64_t pack = size == 2 ? traits_.pack_elements_16 : traits_.pack_elements_32;
+  longest_pack_ = std::max(longest_pack_, pack);
+  aligned_ = aligned_ && (backend_.place(buffers_.back()).offset / size | offsets) % pack == 0;
 }
 
 Launch& Launch::elements(const Tensor& tensor) {
   buffers_.push_back(tensor);
   return *this;
+}
+
+int64_t Launch::element_rows(const Tensor& tensor) {
+  if (!tensor.defined()) {
+    elements(tensor);
+    return ABSENT;
+  }
+  const ScalarType dtype = dtype_of(variant_.buffers[buffers_.size()]);
+  const std::optional<int64_t> stride = Matrix::by_last_dimension(tensor.sizes()).row_stride(tensor);
+  const bool usable = stride && tensor.scalar_type() == dtype;
+  elements(usable ? tensor : copied(tensor, tensor.sizes(), dtype));
+  return usable ? *stride : tensor.size(-1);
 }
 
 RowScalar Launch::scalar(const Tensor& tensor) {
@@ -155,22 +195,19 @@ RowScalar Launch::scalar(const Tensor& tensor) {
     return {0, SCALAR_ON_HOST, tensor.item<float>()};
   }
   const ScalarType dtype = tensor.scalar_type();
-  const uint32_t kind = dtype == at::kFloat ? SCALAR_FLOAT
-      : dtype == at::kHalf                  ? SCALAR_HALF
-                                            : SCALAR_BFLOAT;
   const std::optional<int64_t> stride = matrix_.row_stride(tensor, /*starts_only=*/true);
   c10::DimVector column = matrix_.shape;
   std::fill(column.begin() + matrix_.split, column.end(), 1);
   elements(stride ? tensor : copied(tensor, column, dtype));
-  return {stride.value_or(1), kind, 0.0f};
+  return {stride.value_or(1), scalar_kind(dtype), 0.0f};
 }
 
 void Launch::run(const void* params, size_t size) {
   const Rows& rows = map_.rows;
   const uint64_t groups = ceil_div(rows.count, rows.teams) * rows.pieces;
-  const uint64_t work = ceil_div(matrix_.rows * matrix_.width, groups);
+  const uint64_t work = ceil_div(matrix_.rows * std::max<int64_t>(matrix_.width, 1) * cost_, groups);
   const uint32_t threads = rows.teams << rows.team_size_log2;
-  submit({variant_, device_, buffers_, params, size, groups, threads, work, aligned_});
+  submit({variant_, device_, buffers_, params, size, groups, threads, work, aligned_ && starts_ % longest_pack_ == 0});
   for (const auto& [target, staged] : copies_back_) copy_into(target, staged);
 }
 

@@ -19,6 +19,8 @@ struct TemplateArgument {
 };
 const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments);
 
+uint32_t scalar_kind(ScalarType dtype);
+
 // No variant mixes float16 with bfloat16. The first 16-bit type that this sees stays as it is,
 // and the other one becomes float32.
 class OneHalfType {
@@ -55,6 +57,9 @@ struct Teams {
   bool whole_rows;
   // Only as many teams as fill the device; the kernel gives each many rows.
   bool resident = false;
+  // As many elements for each thread as asked, even where the device prefers fewer.
+  bool exactly = false;
+  uint32_t most_threads = MAX_THREADS;
 };
 
 // Buffers are added in the kernel's order, and an undefined tensor stands for an absent one.
@@ -67,10 +72,22 @@ class Launch {
   Launch& rows(const Tensor& tensor);
   // An operand with rows of the same width but a number of its own, such as a weight or a table.
   Launch& other_rows(const Tensor& tensor);
+  // An operand of up to four dimensions, which the kernel finds its way in by their strides.
+  Strides strided(const Tensor& tensor);
+  // The kernel also starts packs at this offset within a row.
+  Launch& starts_at(int64_t column);
   // A buffer that the kernel reads or writes an element at a time, as it is.
   Launch& elements(const Tensor& tensor);
+  // Rows that the kernel reads an element at a time. Returns their stride.
+  int64_t element_rows(const Tensor& tensor);
   // One number, or one for each row.
   RowScalar scalar(const Tensor& tensor);
+
+  // An element of the matrix stands for this much work.
+  Launch& costs(int64_t factor) {
+    cost_ = factor;
+    return *this;
+  }
 
   const MapParams& map() const { return map_; }
 
@@ -81,6 +98,7 @@ class Launch {
 
  private:
   Launch& add_rows(const Tensor& tensor, const Matrix& matrix);
+  void note_access(uint64_t offsets);
   void run(const void* params, size_t size);
 
   const Variant& variant_;
@@ -90,6 +108,9 @@ class Launch {
   Matrix matrix_;
   MapParams map_{};
   bool aligned_ = true;
+  int64_t cost_ = 1;
+  uint64_t starts_ = 0;
+  uint64_t longest_pack_ = 1;
   c10::SmallVector<at::TensorBase, 18> buffers_;
   std::vector<std::pair<Tensor, Tensor>> copies_back_;
 };

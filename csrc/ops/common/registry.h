@@ -22,6 +22,20 @@ class Registry {
     define(schema, [&] { return torch::CppFunction(F(function)); }, not_differentiable());
   }
 
+  // An op that only calls other ops, and so needs no rule and no fake implementation.
+  template <typename F>
+  void composite(const std::string& schema, F function) {
+    library_.def(schema.c_str(), torch::CppFunction(std::move(function)), {at::Tag::pt2_compliant_tag});
+  }
+
+  // An op whose kernel is for inference. When a gradient is wanted, `composed` computes the same
+  // from ops that have one.
+  template <typename F, typename G>
+  void inference_op(const std::string& schema, F function, G composed) {
+    op(schema, function, {.by_composition = true});
+    composite(std::string(schema).insert(schema.find('('), ".composed"), composed);
+  }
+
   // Defines `name(arguments) -> Tensor` and its `out` overload, from one function that takes the
   // arguments, of types `Args`, and then an optional `out`.
   template <typename... Args, typename F>

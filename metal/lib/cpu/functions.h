@@ -155,6 +155,10 @@ INLINE real reciprocal(real x) {
   return 1.0f / x;
 }
 
+INLINE real power_of_two(real x) {
+  return precise::exp2(x);
+}
+
 namespace fast {
 using precise::exp2;
 using precise::log2;

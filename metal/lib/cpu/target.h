@@ -52,6 +52,12 @@ INLINE Ints positions() {
   UNROLL for (int i = 0; i < REAL_WIDTH; ++i) index[i] = i;
   return index;
 }
+INLINE real counting_from(float first) {
+  return __builtin_convertvector(positions(), real) + first;
+}
+INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+}
 INLINE real keep_before(real x, uint i, uint end, float fill) {
   return positions() < int(end - i) ? x : splat(fill);
 }

@@ -66,6 +66,9 @@ INLINE float divide(float x, float y) {
 }
 } // namespace fast
 using fast::reciprocal;
+INLINE float power_of_two(float x) {
+  return fast::exp2(x);
+}
 
 INLINE float from_bits(bfloat, ushort bits) {
   return __uint_as_float(uint(bits) << 16);

@@ -26,9 +26,12 @@ using metal::trunc;
 
 typedef float real;
 
-// Right for infinity too, which fast::divide need not be.
+// The quickest forms that are right for infinity and NaN too, which fast:: need not be.
 INLINE float reciprocal(float x) {
   return 1.0f / x;
+}
+INLINE float power_of_two(float x) {
+  return precise::exp2(x);
 }
 
 // bfloat converts by its bits, since float arithmetic here would flush its subnormals.

@@ -1,0 +1,43 @@
+#pragma once
+#include "params/norm.h"
+
+// A team takes this many rows of weights at once, which share its loads of the input.
+#define TEAM_ROWS 4
+#define MATVEC_ELEMENTS 32
+// More tokens than this go to torch's matrix product.
+#define MOST_TOKENS 8
+#define MOST_MATRICES 3
+
+enum Activation { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH };
+
+// The vectors that a matrix multiplies, and the norm that they go through first.
+struct Vectors {
+  int64_t stride;
+  uint32_t count;
+  uint32_t normalise;
+  NormOptions norm;
+};
+
+struct WeightMatrix {
+  int64_t stride;
+  uint32_t rows;
+  uint32_t first_block; // of TEAM_ROWS rows, counted over all the matrices
+  uint32_t has_bias;
+  uint32_t unused;
+};
+
+struct LinearParams {
+  Rows blocks;
+  Vectors x;
+  WeightMatrix matrices[MOST_MATRICES];
+  int64_t residual_stride;
+};
+
+struct GatedLinearParams {
+  Rows blocks;
+  Vectors x;
+  int64_t gate_stride;
+  int64_t up_stride;
+  uint32_t rows;
+  uint32_t activation;
+};

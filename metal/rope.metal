@@ -1,0 +1,76 @@
+// Rotary position embeddings.
+#include "norm.h"
+
+#include "params/rope.h"
+
+// One pack of a head from `column` on, after the head's norm if it has one.
+template <typename P, typename Y, typename X, typename W>
+INLINE P load_head(device const X* x, device const W* weight, uint column, Slot s, float scale, constant RopeParams& p) {
+  const P value = load<P>(x + column, s);
+  if (!p.normalise) return value;
+  const P w = load_weight<P>(weight + column, s, p.norm);
+  return rounded<Y>(normalised<X>(value, scale, p.norm) * w);
+}
+
+// With a head's rotating channels cut in halves: y1 = x1 cos1 - x2 sin1, y2 = x2 cos2 + x1 sin2.
+// Backward is the transpose, which has -sin2 for sin1 and -sin1 for sin2.
+template <typename X, typename W, typename Y>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope(
+    device const X* q [[buffer(0)]],
+    device const X* k [[buffer(1)]],
+    device Y* q_out [[buffer(2)]],
+    device Y* k_out [[buffer(3)]],
+    device const Y* cosines [[buffer(4)]],
+    device const Y* sines [[buffer(5)]],
+    device const W* q_weight [[buffer(6)]],
+    device const W* k_weight [[buffer(7)]],
+    constant RopeParams& p [[buffer(8)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<X, Y> P;
+  threadgroup float scratch[SCRATCH_FLOATS];
+  const Team team = team_of(p.rows, group, tid);
+  const uint position = uint(team.row) / p.heads, any_head = uint(team.row) % p.heads;
+  const uint batch = position / p.tokens, token = position % p.tokens;
+  const bool is_q = any_head < p.q_heads;
+  const uint head = is_q ? any_head : any_head - p.q_heads;
+  device const X* x = is_q ? q + offset_of(p.q.input, batch, head, token)
+                           : k + offset_of(p.k.input, batch, head, token);
+  device Y* y = is_q ? q_out + offset_of(p.q.output, batch, head, token)
+                     : k_out + offset_of(p.k.output, batch, head, token);
+  device const W* weight = is_q ? q_weight : k_weight;
+  cosines += offset_of(p.cos, batch, token, 0);
+  sines += offset_of(p.sin, batch, token, 0);
+
+  float scale = 1.0f;
+  if (p.normalise) {
+    LongSum squares = empty_sum();
+    EACH_BLOCK(block, team, P, 2) {
+      P xs[2];
+      EACH(i, 2) xs[i] = load<P>(x, ordered_slot<P>(team, block, i));
+      EACH(i, 2) add_dot(squares, xs[i], xs[i]);
+    }
+    scale = inverse_rms(team_sum(squares, team, scratch), team.width, p.norm);
+  }
+  if (team.width == 0) return;
+
+  const Team rotating = with_width(team, p.pairs);
+  const float sign = p.backward ? -1.0f : 1.0f;
+  EACH_BLOCK(block, rotating, P, 1) {
+    const Slot s = slot<P>(rotating, block, 0);
+    const P x1 = load_head<P, Y>(x, weight, 0, s, scale, p);
+    const P x2 = load_head<P, Y>(x, weight, p.pairs, s, scale, p);
+    const P cos1 = load<P>(cosines, s), cos2 = load<P>(cosines + p.pairs, s);
+    const P sin1 = load<P>(sines + (p.backward ? p.pairs : 0), s) * -sign;
+    const P sin2 = load<P>(sines + (p.backward ? 0 : p.pairs), s) * sign;
+    store(y, s, mad(x2, sin1, x1 * cos1));
+    store(y + p.pairs, s, mad(x1, sin2, x2 * cos2));
+  }
+  const Team passing = with_width(team, team.width - 2 * p.pairs);
+  EACH_BLOCK(block, passing, P, 1) {
+    const Slot s = slot<P>(passing, block, 0);
+    store(y + 2 * p.pairs, s, load_head<P, Y>(x, weight, 2 * p.pairs, s, scale, p));
+  }
+}
+
+// variants: rope<X, W, Y> for X in floats; W in X float; Y in X float

@@ -1,0 +1,118 @@
+"""Linear layers that take their neighbours in.
+
+Up to 8 tokens take one launch. More tokens, or a call that needs gradients, go through torch's
+matrix product and the separate ops.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._native import ops
+from .gate import gelu_mul_reference, silu_mul_reference
+from .norm import rms_norm_reference
+
+__all__ = ["gated_linear", "linear", "multi_linear"]
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """`x @ weight.T + bias + residual`, in one launch for up to 8 tokens.
+
+    `residual` has the shape of the result, and may be float32 when the rest is not.
+    """
+    return ops().linear(x, weight, bias, residual)
+
+
+def multi_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor] | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+) -> list[Tensor]:
+    """`h @ weight.T + bias` for each of 1 to 3 matrices, in one launch for up to 8 tokens.
+
+    `h` is `x`, or with a `norm_weight` its `rms_norm`. The matrices may have different numbers of
+    rows, as those of q, k and v do, and are neither copied nor joined.
+    """
+    listed = None if biases is None else list(biases)
+    return ops().multi_linear(
+        x, list(weights), listed, norm_weight, eps, weight_offset=weight_offset
+    )
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    activation: Activation = "silu",
+) -> Tensor:
+    """`activation(h @ gate_weight.T) * (h @ up_weight.T)`, in one launch for up to 8 tokens.
+
+    `h` is `x`, or with a `norm_weight` its `rms_norm`.
+    """
+    return ops().gated_linear(
+        x,
+        gate_weight,
+        up_weight,
+        norm_weight,
+        eps,
+        weight_offset=weight_offset,
+        activation=activation,
+    )
+
+
+def normed_reference(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    return x if weight is None else rms_norm_reference(x, weight, eps, weight_offset=offset)
+
+
+def gated_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation == "silu":
+        return silu_mul_reference(gate, up)
+    return gelu_mul_reference(gate, up, "none" if activation == "gelu" else "tanh")
+
+
+def linear_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    y = F.linear(x, weight, bias)
+    return y if residual is None else residual + y
+
+
+def multi_linear_reference(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor] | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+) -> list[Tensor]:
+    h = normed_reference(x, norm_weight, eps, weight_offset)
+    return [F.linear(h, weight, biases[i] if biases else None) for i, weight in enumerate(weights)]
+
+
+def gated_linear_reference(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    activation: Activation = "silu",
+) -> Tensor:
+    h = normed_reference(x, norm_weight, eps, weight_offset)
+    return gated_reference(F.linear(h, gate_weight), F.linear(h, up_weight), activation)

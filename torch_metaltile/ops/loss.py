@@ -1,0 +1,66 @@
+"""Cross entropy."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._native import ops
+from . import as_dtype
+
+__all__ = ["cross_entropy", "linear_cross_entropy"]
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: Reduction = "mean"
+) -> Tensor:
+    """Torch's loss, in float32, with no float32 copy of the logits.
+
+    The classes are the last dimension: `logits` is `[..., vocab]` and `target` is `[...]`. Any
+    other target outside `[0, vocab)` than `ignore_index` makes its loss and gradient NaN, since
+    raising would take a synchronisation.
+    """
+    return ops().cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`cross_entropy(hidden @ weight.T, target)`, never holding all the logits.
+
+    It holds an eighth of them at a time, but no more than 2^26 and no fewer than 2^16, and
+    computes them again in the backward pass.
+    """
+    return ops().linear_cross_entropy(
+        hidden, weight, target, ignore_index=ignore_index, reduction=reduction
+    )
+
+
+def cross_entropy_reference(
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: Reduction = "mean"
+) -> Tensor:
+    rows = as_dtype(logits, torch.float32).reshape(-1, logits.shape[-1])
+    loss = F.cross_entropy(
+        rows, target.flatten().long(), ignore_index=ignore_index, reduction=reduction
+    )
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def linear_cross_entropy_reference(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    logits = F.linear(hidden, weight)
+    return cross_entropy_reference(logits, target, ignore_index=ignore_index, reduction=reduction)

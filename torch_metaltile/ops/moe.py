@@ -1,0 +1,123 @@
+"""Mixtures of experts.
+
+`moe_route`, `moe_gate_up` and `moe_down` are one decode step, with no synchronisation and no copy
+of the experts' weights.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._native import ops
+from . import as_dtype
+from .linear import Activation, gated_reference, normed_reference
+
+__all__ = ["moe_combine", "moe_down", "moe_gate_up", "moe_route"]
+
+
+def moe_combine(values: Tensor, weights: Tensor) -> Tensor:
+    """`[T, k, H]` values summed over `k` with `[T, k]` weights."""
+    return ops().moe_combine(values, weights)
+
+
+def moe_route(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """`(weights, ids)`: the `k` largest of `softmax(logits)` in each row, largest first.
+
+    Of equal logits the lower id comes first. With `renormalize`, a row's weights sum to 1.
+    """
+    return ops().moe_route(logits, k, renormalize=renormalize)
+
+
+def moe_gate_up(
+    x: Tensor,
+    gate_up: Tensor,
+    ids: Tensor,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    activation: Activation = "silu",
+) -> Tensor:
+    """`gated_linear` of each token with each of its experts, as `[T, k, I]`.
+
+    `gate_up` is `[experts, 2 I, H]`, with each expert's gate above its up. An id outside the
+    experts gives zeros. Each token reads its experts anew, so this is for a few tokens; a call
+    that needs gradients copies the chosen experts.
+    """
+    return ops().moe_gate_up(
+        x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation
+    )
+
+
+def moe_down(
+    hidden: Tensor,
+    down: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    residual: Tensor | None = None,
+    shared_hidden: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    """`residual`, plus the weighted sum of `hidden[t, k] @ down[ids[t, k]].T` over `k`.
+
+    A shared expert adds `sigmoid(shared_gate) * (shared_hidden @ shared_down.T)`; without
+    `shared_gate` it is added whole. An id outside the experts adds nothing.
+    """
+    return ops().moe_down(
+        hidden, down, ids, weights, residual, shared_hidden, shared_down, shared_gate
+    )
+
+
+def moe_combine_reference(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights[..., None]).sum(1)
+
+
+def moe_route_reference(
+    logits: Tensor, k: int, *, renormalize: bool = True
+) -> tuple[Tensor, Tensor]:
+    ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :k]
+    weights = as_dtype(logits, torch.float32).softmax(-1).gather(1, ids)
+    if renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights.to(logits.dtype), ids
+
+
+def _chosen_products(x: Tensor, matrices: Tensor, ids: Tensor) -> Tensor:
+    ids = ids.long()
+    found = (ids >= 0) & (ids < len(matrices))
+    return (matrices[ids * found] @ x[..., None])[..., 0].where(found[..., None], 0)
+
+
+def moe_gate_up_reference(
+    x: Tensor,
+    gate_up: Tensor,
+    ids: Tensor,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    activation: Activation = "silu",
+) -> Tensor:
+    both = _chosen_products(
+        normed_reference(x, norm_weight, eps, weight_offset)[:, None], gate_up, ids
+    )
+    half = gate_up.shape[1] // 2
+    return gated_reference(both[..., :half], both[..., half:], activation)
+
+
+def moe_down_reference(
+    hidden: Tensor,
+    down: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    residual: Tensor | None = None,
+    shared_hidden: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    y = moe_combine_reference(_chosen_products(hidden, down, ids), weights).to(hidden.dtype)
+    if shared_hidden is not None and shared_down is not None:
+        shared = F.linear(shared_hidden, shared_down)
+        y = y + (shared if shared_gate is None else shared_gate.sigmoid() * shared).to(y.dtype)
+    return y if residual is None else residual + y
