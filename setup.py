@@ -16,6 +16,10 @@ from setuptools import Distribution, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
+# pip reads `requires-python` only after it has run this file, and a Mac comes with Python 3.9.
+if sys.version_info < (3, 10):  # noqa: UP036
+    sys.exit("torch-metaltile needs Python 3.10 or later, and this is " + sys.version.split()[0])
+
 ROOT = Path(__file__).resolve().parent
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
@@ -54,4 +58,11 @@ class BinaryIfPossible(Distribution):
         return HAS_TORCH
 
 
-setup(distclass=BinaryIfPossible, cmdclass={"build_py": CarrySources, "build_ext": Compile})
+# A universal2 Python would label the wheel as fit for Intel Macs too.
+MAC_WHEEL = {"bdist_wheel": {"plat_name": "macosx_14_0_arm64"}}
+
+setup(
+    distclass=BinaryIfPossible,
+    cmdclass={"build_py": CarrySources, "build_ext": Compile},
+    options=MAC_WHEEL if HAS_TORCH and sys.platform == "darwin" else {},
+)

@@ -38,7 +38,7 @@ def _write_if_changed(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
 
 
-def _ninja_file(recipe: Recipe, compiler: Sequence[str]) -> str:
+def _ninja_file(recipe: Recipe, compiler: Sequence[str], version: str) -> str:
     lines = [
         f"cxx = {_words(compiler)}",
         f"flags = {_words(recipe.flags)}",
@@ -47,12 +47,15 @@ def _ninja_file(recipe: Recipe, compiler: Sequence[str]) -> str:
     ]
     if recipe.prelude:
         # Both GCC and Clang take prelude.h.gch for prelude.h, if it is there.
-        lines += ["build prelude.h.gch: compile prelude.h", "  own = -x c++-header", "  name = headers"]
+        # Clang would refuse it once a header's time had gone back, which ninja does not notice.
+        own = "-x c++-header" + (" -Xclang -fno-pch-timestamp" if "clang" in version else "")
+        lines.append("build prelude.h.gch: compile prelude.h | compiler.txt")
+        lines += [f"  own = {own}", "  name = headers"]
     for unit in recipe.units:
         precompiled = recipe.prelude and unit.uses_prelude
         flags = [*unit.flags, *(["-include", "prelude.h"] if precompiled else [])]
-        needs = " | prelude.h.gch" if precompiled else ""
-        lines.append(f"build {_path(unit.name)}.o: compile {_path(unit.source)}{needs}")
+        needs = "prelude.h.gch" if precompiled else "compiler.txt"
+        lines.append(f"build {_path(unit.name)}.o: compile {_path(unit.source)} | {needs}")
         lines += [f"  own = {_words(flags)}", f"  name = {_path(unit.name)}"]
     objects = " ".join(f"{_path(unit.name)}.o" for unit in recipe.units)
     return "\n".join([*lines, f"build library.so: link {objects}", ""])
@@ -71,7 +74,10 @@ def build(recipe: Recipe, folder: Path, binary: Path, compiler: Sequence[str]) -
         _write_if_changed(path, text)
     if recipe.prelude:
         _write_if_changed(folder / "prelude.h", f'#include "{recipe.prelude}"\n')
-    _write_if_changed(folder / "build.ninja", _ninja_file(recipe, compiler))
+    # An update of Xcode changes the compiler but not its path.
+    version = toolchain.version(compiler, folder)
+    _write_if_changed(folder / "compiler.txt", version)
+    _write_if_changed(folder / "build.ninja", _ninja_file(recipe, compiler, version))
 
     # On a terminal ninja shows its progress, on one line.
     watched = sys.stderr is not None and sys.stderr.isatty()
@@ -86,7 +92,9 @@ def build(recipe: Recipe, folder: Path, binary: Path, compiler: Sequence[str]) -
     )
     if done.returncode != 0:
         log = done.stdout or ""
-        raise toolchain.BuildError(f"{compiler[0]} failed\n{log[max(log.find('FAILED'), 0) :][:8000]}")
+        raise toolchain.BuildError(
+            f"{compiler[0]} failed\n{log[max(log.find('FAILED'), 0) :][:8000]}"
+        )
     binary.parent.mkdir(parents=True, exist_ok=True)
     partial = binary.with_suffix(f".{os.getpid()}")
     shutil.copy2(folder / "library.so", partial)

@@ -49,7 +49,9 @@ class Target:
     def running(cls) -> "Target":
         import torch
 
-        return cls(Path(torch.__file__).parent, f"{torch.__version__}-{torch.version.git_version[:8]}")
+        return cls(
+            Path(torch.__file__).parent, f"{torch.__version__}-{torch.version.git_version[:8]}"
+        )
 
     @property
     def tag(self) -> str:
@@ -128,7 +130,9 @@ def extension(root: Path, target: Target, folder: Path) -> Recipe:
     for source in source_files(root):
         parts = source.relative_to(root).parts
         if source.suffix in (".cpp", ".mm") and (mac or "mps" not in parts):
-            flags = openmp if "cpu" in parts else ("-fno-objc-arc",) if source.suffix == ".mm" else ()
+            flags = (
+                openmp if "cpu" in parts else ("-fno-objc-arc",) if source.suffix == ".mm" else ()
+            )
             units.append(Unit("_".join(parts[1:]), source, flags, uses_prelude=parts[1] == "ops"))
 
     # Wider instruction sets come last: of two copies of an inline function, the first is kept.

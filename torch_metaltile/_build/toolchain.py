@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -16,6 +17,12 @@ class BuildError(ImportError):
         super().__init__(f"torch_metaltile cannot build its extension: {reason}")
 
 
+def _ask(*command: str, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+    )
+
+
 def _mac_problem() -> str | None:
     if platform.machine() != "arm64":
         return "this Python is for Intel (Rosetta?); use an arm64 Python on Apple silicon"
@@ -24,9 +31,15 @@ def _mac_problem() -> str | None:
     if release and release != "10.16" and int(release.split(".")[0]) < 14:
         return f"it needs macOS 14 or later, and this is {release}"
     # /usr/bin/clang++ is there even without the tools, and would open a dialog.
-    found = subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True, text=True, check=False)
+    found = _ask("/usr/bin/xcode-select", "-p")
     if found.returncode != 0 or not Path(found.stdout.strip()).is_dir():
         return "Apple's Command Line Tools are missing; run `xcode-select --install`"
+    sdk = _ask("/usr/bin/xcrun", "--sdk", "macosx", "--show-sdk-version")
+    if sdk.returncode != 0:  # as when Xcode's licence has not been accepted
+        return f"Apple's tools do not run: {' '.join(sdk.stderr.split())}"
+    if int(sdk.stdout.split(".")[0]) < 14:
+        old = sdk.stdout.strip()
+        return f"it needs the macOS 14 SDK or later, not {old}; update the Command Line Tools"
     return None
 
 
@@ -46,6 +59,11 @@ def compiler() -> list[str]:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python's headers are missing; install them (on Debian, python3-dev)")
     return command
+
+
+def version(compiler: Sequence[str], folder: Path) -> str:
+    """The compiler's first line about itself. Zig's leaves a file in `folder` when asked."""
+    return _ask(*compiler, "--version", folder=folder).stdout.partition("\n")[0]
 
 
 def ninja() -> str:
