@@ -1,0 +1,4 @@
+// A stand-in: only what torch's headers name.
+#pragma once
+
+@class MPSCommandBuffer;
