@@ -37,6 +37,7 @@ lint: .venv/installed
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
 	@echo clang-format; .venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	@if command -v actionlint >/dev/null; then actionlint; else echo "actionlint not found: skipped"; fi
 
 format: .venv/installed
 	$(PY) -m ruff format --quiet

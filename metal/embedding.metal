@@ -7,9 +7,12 @@
 // y[i] = scale * table[ids[i]], or zeros for an id outside the table
 template <typename T, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void embedding_gather(
-    device const T* table [[buffer(0)]], device const int* ids [[buffer(1)]],
-    device Y* y [[buffer(2)]], constant EmbeddingParams& p [[buffer(3)]],
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const T* table [[buffer(0)]],
+    device const int* ids [[buffer(1)]],
+    device Y* y [[buffer(2)]],
+    constant EmbeddingParams& p [[buffer(3)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T, Y> P;
   constexpr int K = in_flight<P>(MAP_ELEMENTS);
   const Team team = team_of(p.map.rows, group, tid);
@@ -32,9 +35,12 @@ template <typename T, typename Y>
 // that each had, and the team at the start of a run sums it: no atomics, so the bits repeat.
 template <typename T, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void embedding_backward(
-    device const Y* dy [[buffer(0)]], device const int* ids [[buffer(1)]],
-    device const int64_t* places [[buffer(2)]], device T* d_table [[buffer(3)]],
-    constant EmbeddingParams& p [[buffer(4)]], uint group [[threadgroup_position_in_grid]],
+    device const Y* dy [[buffer(0)]],
+    device const int* ids [[buffer(1)]],
+    device const int64_t* places [[buffer(2)]],
+    device T* d_table [[buffer(3)]],
+    constant EmbeddingParams& p [[buffer(4)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T, Y> P;
   const Team team = team_of(p.map.rows, group, tid);

@@ -11,9 +11,12 @@ INLINE float factor_of(float scalar, constant FmaParams& p) {
 // y = base + factor * value
 template <typename V, typename B, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void scalar_fma(
-    device const V* value [[buffer(0)]], device const B* base [[buffer(1)]],
-    device Y* y [[buffer(2)]], device const uchar* scalar [[buffer(3)]],
-    constant FmaParams& p [[buffer(4)]], uint group [[threadgroup_position_in_grid]],
+    device const V* value [[buffer(0)]],
+    device const B* base [[buffer(1)]],
+    device Y* y [[buffer(2)]],
+    device const uchar* scalar [[buffer(3)]],
+    constant FmaParams& p [[buffer(4)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<Y> P;
   constexpr int K = in_flight<P>(MAP_ELEMENTS);
@@ -35,10 +38,14 @@ template <typename V, typename B, typename Y>
 // d_value = factor * dy, and for each piece its share of the scalar's gradient
 template <typename V, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void scale_backward(
-    device const Y* dy [[buffer(0)]], device const V* value [[buffer(1)]],
-    device V* d_value [[buffer(2)]], device const uchar* scalar [[buffer(3)]],
-    device float* shares [[buffer(4)]], constant FmaParams& p [[buffer(5)]],
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const Y* dy [[buffer(0)]],
+    device const V* value [[buffer(1)]],
+    device V* d_value [[buffer(2)]],
+    device const uchar* scalar [[buffer(3)]],
+    device float* shares [[buffer(4)]],
+    constant FmaParams& p [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<V, Y> P;
   threadgroup float scratch[SCRATCH_FLOATS];
   const Team team = team_of(p.map.rows, group, tid);
@@ -60,15 +67,25 @@ template <typename V, typename Y>
 // y = s0 * v0 + ... + s7 * v7
 template <typename V, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void fma_chain(
-    device const V* v0 [[buffer(0)]], device const V* v1 [[buffer(1)]],
-    device const V* v2 [[buffer(2)]], device const V* v3 [[buffer(3)]],
-    device const V* v4 [[buffer(4)]], device const V* v5 [[buffer(5)]],
-    device const V* v6 [[buffer(6)]], device const V* v7 [[buffer(7)]], device Y* y [[buffer(8)]],
-    device const uchar* s0 [[buffer(9)]], device const uchar* s1 [[buffer(10)]],
-    device const uchar* s2 [[buffer(11)]], device const uchar* s3 [[buffer(12)]],
-    device const uchar* s4 [[buffer(13)]], device const uchar* s5 [[buffer(14)]],
-    device const uchar* s6 [[buffer(15)]], device const uchar* s7 [[buffer(16)]],
-    constant ChainParams& p [[buffer(17)]], uint group [[threadgroup_position_in_grid]],
+    device const V* v0 [[buffer(0)]],
+    device const V* v1 [[buffer(1)]],
+    device const V* v2 [[buffer(2)]],
+    device const V* v3 [[buffer(3)]],
+    device const V* v4 [[buffer(4)]],
+    device const V* v5 [[buffer(5)]],
+    device const V* v6 [[buffer(6)]],
+    device const V* v7 [[buffer(7)]],
+    device Y* y [[buffer(8)]],
+    device const uchar* s0 [[buffer(9)]],
+    device const uchar* s1 [[buffer(10)]],
+    device const uchar* s2 [[buffer(11)]],
+    device const uchar* s3 [[buffer(12)]],
+    device const uchar* s4 [[buffer(13)]],
+    device const uchar* s5 [[buffer(14)]],
+    device const uchar* s6 [[buffer(15)]],
+    device const uchar* s7 [[buffer(16)]],
+    constant ChainParams& p [[buffer(17)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<Y> P;
   const Team team = team_of(p.map.rows, group, tid);

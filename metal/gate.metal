@@ -4,8 +4,11 @@
 // y = F(gate) * up
 template <typename F, typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void gated(
-    device const T* gate [[buffer(0)]], device const T* up [[buffer(1)]], device T* y [[buffer(2)]],
-    constant MapParams& p [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
+    device const T* gate [[buffer(0)]],
+    device const T* up [[buffer(1)]],
+    device T* y [[buffer(2)]],
+    constant MapParams& p [[buffer(3)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> P;
   constexpr int K = in_flight<P>(MAP_ELEMENTS);
@@ -24,9 +27,13 @@ template <typename F, typename T>
 // d_gate = F'(gate) * up * dy, and d_up = F(gate) * dy
 template <typename F, typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void gated_backward(
-    device const T* dy [[buffer(0)]], device const T* gate [[buffer(1)]],
-    device const T* up [[buffer(2)]], device T* d_gate [[buffer(3)]], device T* d_up [[buffer(4)]],
-    constant MapParams& p [[buffer(5)]], uint group [[threadgroup_position_in_grid]],
+    device const T* dy [[buffer(0)]],
+    device const T* gate [[buffer(1)]],
+    device const T* up [[buffer(2)]],
+    device T* d_gate [[buffer(3)]],
+    device T* d_up [[buffer(4)]],
+    constant MapParams& p [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> P;
   const Team team = team_of(p.rows, group, tid);

@@ -22,10 +22,15 @@ template <int M, typename T, typename W, typename Y>
   threadgroup float scratch[M * SUMS * SCRATCH_FLOATS];
   const Team team = team_of(p.blocks, group, tid);
   const uint block = uint(team.row);
-  const uint i = block >= p.matrices[2].first_block ? 2 : block >= p.matrices[1].first_block ? 1 : 0;
+  const uint i = block >= p.matrices[2].first_block ? 2
+      : block >= p.matrices[1].first_block          ? 1
+                                                    : 0;
   constant WeightMatrix& matrix = p.matrices[i];
   const uint first = (block - matrix.first_block) * TEAM_ROWS;
-  const WeightRows<T> rows = rows_from(i == 0 ? w0 : i == 1 ? w1 : w2, matrix.stride, first, matrix.rows);
+  const WeightRows<T> rows = rows_from(i == 0       ? w0
+                                           : i == 1 ? w1
+                                                    : w2,
+                                       matrix.stride, first, matrix.rows);
   device const T* bias = i == 0 ? b0 : i == 1 ? b1 : b2;
   device Y* y = i == 0 ? y0 : i == 1 ? y1 : y2;
 
@@ -34,14 +39,15 @@ template <int M, typename T, typename W, typename Y>
     Partial<M> sums = no_sums<M>();
     add_products(sums, rows, x + token * p.x.stride, p.x.count - token, norm_weight, p.x, team);
     const Products<M> products = finished(sums, p.x, team, scratch);
-    EACH(m, M) EACH(r, TEAM_ROWS) {
-      const uint t = token + m, row = first + r;
-      const bool mine = team.rank == uint(m * TEAM_ROWS + r) % team.size && team.width > 0;
-      if (!mine || t >= p.x.count || row >= matrix.rows) continue;
-      const float added = load_one(bias + row, matrix.has_bias) +
-          load_one(residual + t * p.residual_stride + row, p.residual_stride != ABSENT);
-      store_one(y + uint64_t(t) * matrix.rows + row, products.at[m * SUMS + r] + added);
-    }
+    EACH(m, M)
+      EACH(r, TEAM_ROWS) {
+        const uint t = token + m, row = first + r;
+        const bool mine = team.rank == uint(m * TEAM_ROWS + r) % team.size && team.width > 0;
+        if (!mine || t >= p.x.count || row >= matrix.rows) continue;
+        const float added = load_one(bias + row, matrix.has_bias) +
+            load_one(residual + t * p.residual_stride + row, p.residual_stride != ABSENT);
+        store_one(y + uint64_t(t) * matrix.rows + row, products.at[m * SUMS + r] + added);
+      }
   }
 }
 
@@ -68,7 +74,8 @@ template <int M, typename T, typename W>
     const Products<M> products = finished(sums, p.x, team, scratch);
     EACH(m, M) {
       if (team.rank > 0 || team.width == 0 || token + m >= p.x.count) continue;
-      store_gated(y + uint64_t(token + m) * p.rows, products.at + m * SUMS, first, p.rows, p.activation);
+      store_gated(y + uint64_t(token + m) * p.rows, products.at + m * SUMS, first, p.rows,
+                  p.activation);
     }
   }
 }

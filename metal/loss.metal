@@ -32,9 +32,11 @@ template <typename T>
     EACH(k, K) x[k] = load<P>(logits, ordered_slot<P>(team, block, k));
     EACH(k, K) x[k] = padded(x[k], ordered_slot<P>(team, block, k), -INFINITY);
     const real before = largest;
-    EACH(k, K) EACH(i, P::reals) largest = max(largest, x[k].v[i]);
+    EACH(k, K)
+      EACH(i, P::reals) largest = max(largest, x[k].v[i]);
     real recent = splat(0.0f);
-    EACH(k, K) EACH(i, P::reals) recent += power_of_two((x[k].v[i] - largest) * LOG2_E);
+    EACH(k, K)
+      EACH(i, P::reals) recent += power_of_two((x[k].v[i] - largest) * LOG2_E);
     sum = fma(sum, power_of_two((before - largest) * LOG2_E), recent);
   }
   const float top = across_team<Larger>(max_of(largest), team, scratch);

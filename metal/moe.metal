@@ -4,8 +4,12 @@
 
 #include "params/moe.h"
 
-INLINE float weight_of(device const uchar* weights, constant Choices& choices, uint64_t token, uint k) {
-  return row_scalar(weights, choices.weights, token * choices.token_stride + k * choices.choice_stride);
+INLINE float weight_of(device const uchar* weights,
+                       constant Choices& choices,
+                       uint64_t token,
+                       uint k) {
+  return row_scalar(weights, choices.weights,
+                    token * choices.token_stride + k * choices.choice_stride);
 }
 
 // y[t] = the sum over k of weights[t, k] * values[t, k]
@@ -50,7 +54,8 @@ INLINE Ranked next_after(Ranked last, device const T* logits, Team team) {
     if (later && (own.logit > best.logit || best.id == INFINITY)) best = own;
   }
   const float logit = across_lanes<Larger>(best.logit, team.size);
-  return Ranked{logit, -across_lanes<Larger>(best.logit == logit ? -best.id : -INFINITY, team.size)};
+  return Ranked{logit,
+                -across_lanes<Larger>(best.logit == logit ? -best.id : -INFINITY, team.size)};
 }
 
 INLINE float exponential(float x) {
@@ -112,7 +117,8 @@ template <typename T, typename W>
   const WeightRows<T> both = halves_of(rows_from(gate_up, stride, first, rows),
                                        rows_from(gate_up + rows * stride, stride, first, rows));
   Partial<1> sums = no_sums<1>();
-  if (found) add_products(sums, both, x + choice / p.choices * p.x.stride, 1, norm_weight, p.x, team);
+  if (found)
+    add_products(sums, both, x + choice / p.choices * p.x.stride, 1, norm_weight, p.x, team);
   Products<1> products = finished(sums, p.x, team, scratch);
   EACH(r, TEAM_ROWS) products.at[r] = found ? products.at[r] : 0.0f;
   if (team.rank > 0 || team.width == 0) return;
@@ -121,8 +127,12 @@ template <typename T, typename W>
 
 // total += factor * (rows x)
 template <typename T>
-INLINE void add_scaled(thread Partial<1>& total, float factor, WeightRows<T> rows, device const T* x,
-                       constant Vectors& plain, Team team) {
+INLINE void add_scaled(thread Partial<1>& total,
+                       float factor,
+                       WeightRows<T> rows,
+                       device const T* x,
+                       constant Vectors& plain,
+                       Team team) {
   Partial<1> sums = no_sums<1>();
   add_products(sums, rows, x, 1, x, plain, team);
   EACH(r, TEAM_ROWS) total.at[r] = fma(sums.at[r], factor, total.at[r]);
@@ -159,16 +169,19 @@ template <typename T, typename Y>
                hidden + offset_of(p.hidden, token, k, 0), p.plain, team);
   }
   if (p.shared_width > 0) {
-    const float gate = first_of(maths::sigmoid(splat(row_scalar(shared_gate, p.shared_gate, token))));
+    const float gate =
+        first_of(maths::sigmoid(splat(row_scalar(shared_gate, p.shared_gate, token))));
     add_scaled(total, p.shared_is_gated ? gate : 1.0f,
                rows_from(shared_down, p.shared_weight_stride, first, rows),
-               shared_hidden + token * p.shared_hidden_stride, p.plain, with_width(team, p.shared_width));
+               shared_hidden + token * p.shared_hidden_stride, p.plain,
+               with_width(team, p.shared_width));
   }
   const Products<1> products = finished(total, p.plain, team, scratch);
   EACH(r, TEAM_ROWS) {
     const uint row = first + r;
     if (team.rank > 0 || team.width == 0 || row >= rows) continue;
-    const float added = load_one(residual + token * p.residual_stride + row, p.residual_stride != ABSENT);
+    const float added =
+        load_one(residual + token * p.residual_stride + row, p.residual_stride != ABSENT);
     store_one(y + uint64_t(token) * rows + row, products.at[r] + added);
   }
 }

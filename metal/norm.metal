@@ -12,10 +12,14 @@ INLINE void load_sum(thread P* x, device const A* a, device const B* b, Team tea
 // residual = a + b, and y = n(residual) * (weight + offset). A is at least as wide as B.
 template <bool Add, typename A, typename B, typename W, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm(
-    device const A* a [[buffer(0)]], device const B* b [[buffer(1)]],
-    device A* residual [[buffer(2)]], device Y* y [[buffer(3)]],
-    device const W* weight [[buffer(4)]], constant NormParams& p [[buffer(5)]],
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const A* a [[buffer(0)]],
+    device const B* b [[buffer(1)]],
+    device A* residual [[buffer(2)]],
+    device Y* y [[buffer(3)]],
+    device const W* weight [[buffer(4)]],
+    constant NormParams& p [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   // The order of summation depends on A alone, so that Y changes nothing but the last rounding.
   typedef PackOf<A> P;
   constexpr int K = in_flight<P>(NORM_ELEMENTS);
@@ -55,10 +59,15 @@ template <bool Add, typename A, typename B, typename W, typename Y>
 // Each team takes many rows, and sums their dy * n(x) into its own row of `shares`.
 template <typename X, typename W, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm_backward(
-    device const Y* dy [[buffer(0)]], device const X* d_residual [[buffer(1)]],
-    device const X* x [[buffer(2)]], device X* dx [[buffer(3)]], device float* shares [[buffer(4)]],
-    device const W* weight [[buffer(5)]], constant NormBackwardParams& p [[buffer(6)]],
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const Y* dy [[buffer(0)]],
+    device const X* d_residual [[buffer(1)]],
+    device const X* x [[buffer(2)]],
+    device X* dx [[buffer(3)]],
+    device float* shares [[buffer(4)]],
+    device const W* weight [[buffer(5)]],
+    constant NormBackwardParams& p [[buffer(6)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<X, Y> P;
   constexpr int K = in_flight<P>(NORM_BACKWARD_ELEMENTS);
   // Two, used in turn: the barrier of each sum frees the other's scratch.

@@ -5,7 +5,12 @@
 
 // One pack of a head from `column` on, after the head's norm if it has one.
 template <typename P, typename Y, typename X, typename W>
-INLINE P load_head(device const X* x, device const W* weight, uint column, Slot s, float scale, constant RopeParams& p) {
+INLINE P load_head(device const X* x,
+                   device const W* weight,
+                   uint column,
+                   Slot s,
+                   float scale,
+                   constant RopeParams& p) {
   const P value = load<P>(x + column, s);
   if (!p.normalise) return value;
   const P w = load_weight<P>(weight + column, s, p.norm);

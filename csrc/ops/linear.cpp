@@ -79,11 +79,14 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& given
 }
 
 template <bool Composed>
-std::vector<Tensor> multi_linear(const Tensor& x, at::TensorList weights, const std::optional<std::vector<Tensor>>& given_biases,
-                                 const OptionalTensor& norm_weight, double eps, double weight_offset) {
+std::vector<Tensor> multi_linear(const Tensor& x, at::TensorList weights,
+                                 const std::optional<std::vector<Tensor>>& given_biases,
+                                 const OptionalTensor& norm_weight, double eps,
+                                 double weight_offset) {
   Call call("multi_linear");
   const NormedInput input(call, x, norm_weight, eps, weight_offset);
-  REQUIRE(call, !weights.empty() && weights.size() <= MOST_MATRICES, "weights must hold 1 to 3 matrices, but holds ", weights.size());
+  REQUIRE(call, !weights.empty() && weights.size() <= MOST_MATRICES,
+          "weights must hold 1 to 3 matrices, but holds ", weights.size());
   REQUIRE(call, !given_biases || given_biases->size() == weights.size(),
           "biases must hold one for each of the weights, but holds ", given_biases->size());
   Tensors biases(weights.size());
@@ -100,8 +103,9 @@ std::vector<Tensor> multi_linear(const Tensor& x, at::TensorList weights, const 
   const Tensor normed = fake ? x : input.normed();
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < weights.size(); ++i) {
-    outputs.push_back(fake ? call.empty(with_last(x.sym_sizes(), weights[i].sym_size(0)), x.scalar_type())
-                           : torch_linear(normed, weights[i], biases[i]));
+    outputs.push_back(
+        fake ? call.empty(with_last(x.sym_sizes(), weights[i].sym_size(0)), x.scalar_type())
+             : torch_linear(normed, weights[i], biases[i]));
   }
   return outputs;
 }
@@ -119,16 +123,25 @@ Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up
     const Tensor normed = input.normed();
     const Tensor gate = torch_linear(normed, gate_weight), up = torch_linear(normed, up_weight);
     if (Composed) return composed_gate(activation, gate, up);
-    return (activation == ACTIVATION_SILU ? call_op("silu_mul", {gate, up}) : call_op("gelu_mul", {gate, up, gelu_form(activation)}))[0].toTensor();
+    return (activation == ACTIVATION_SILU
+                ? call_op("silu_mul", {gate, up})
+                : call_op("gelu_mul", {gate, up, gelu_form(activation)}))[0]
+        .toTensor();
   }
   const Tensor y = call.empty(with_last(x.sym_sizes(), gate_weight.sym_size(0)), x.scalar_type());
   if (!needs_work(y)) return y;
 
   const int64_t rows = gate_weight.size(0);
-  const Variant& kernel = variant("gated_linear", {tokens_at_a_time(input), x.scalar_type(), input.weight_dtype()});
-  Launch launch = matvec_launch(call, kernel, x.device(), ceil_div(rows, TEAM_ROWS / 2), x.size(-1));
-  const GatedLinearParams p{launch.map().rows, input.bind(launch), launch.strided(gate_weight).at[0],
-                            launch.strided(up_weight).at[0], uint32_t(rows), activation};
+  const Variant& kernel =
+      variant("gated_linear", {tokens_at_a_time(input), x.scalar_type(), input.weight_dtype()});
+  Launch launch =
+      matvec_launch(call, kernel, x.device(), ceil_div(rows, TEAM_ROWS / 2), x.size(-1));
+  const GatedLinearParams p{launch.map().rows,
+                            input.bind(launch),
+                            launch.strided(gate_weight).at[0],
+                            launch.strided(up_weight).at[0],
+                            uint32_t(rows),
+                            activation};
   launch.elements(y).run(p);
   return y;
 }
@@ -137,11 +150,14 @@ Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up
 
 DEFINE_OPS(ops) {
   const std::string norm = NORM_ARGUMENTS;
-  ops.inference_op("linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None) -> Tensor",
-                   linear<false>, linear<true>);
-  ops.inference_op("multi_linear(Tensor x, Tensor[] weights, Tensor[]? biases=None, " + norm + ") -> Tensor[]",
-                   multi_linear<false>, multi_linear<true>);
-  ops.inference_op("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, " + norm + ", str activation='silu') -> Tensor",
+  ops.inference_op(
+      "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None) -> Tensor",
+      linear<false>, linear<true>);
+  ops.inference_op(
+      "multi_linear(Tensor x, Tensor[] weights, Tensor[]? biases=None, " + norm + ") -> Tensor[]",
+      multi_linear<false>, multi_linear<true>);
+  ops.inference_op("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, " + norm +
+                       ", str activation='silu') -> Tensor",
                    gated_linear<false>, gated_linear<true>);
   ops.autocast("linear", {"residual"});
   ops.autocast("multi_linear", {"norm_weight"});

@@ -19,9 +19,11 @@ struct Targets {
   Tensor flat;
   int64_t ignore_index;
 
-  Targets(const Tensor& target, int64_t ignore) : flat(contiguous(target).view(-1)), ignore_index(ignore) {}
+  Targets(const Tensor& target, int64_t ignore)
+      : flat(contiguous(target).view(-1)), ignore_index(ignore) {}
   LossParams params(const Launch& launch, RowScalar scale = {}, int64_t first_column = 0) const {
-    return {launch.map(), scale, ignore_index, first_column, flat.scalar_type() == at::kLong, false};
+    return {launch.map(), scale, ignore_index, first_column, flat.scalar_type() == at::kLong,
+            false};
   }
 };
 
@@ -35,7 +37,8 @@ void check_rows(Call& call, const char* name, const Tensor& rows, const Tensor& 
 
 void check_logits(Call& call, const Tensor& logits, const Tensor& target) {
   check_rows(call, "logits", logits, target);
-  REQUIRE(call, logits.sym_size(-1) > 0, "logits must have at least one class, but has shape ", logits.sym_sizes());
+  REQUIRE(call, logits.sym_size(-1) > 0, "logits must have at least one class, but has shape ",
+          logits.sym_sizes());
 }
 
 void check_linear(Call& call, const Tensor& hidden, const Tensor& weight, const Tensor& target) {
@@ -68,25 +71,33 @@ void row_losses(const Tensor& logits, const Targets& targets, int64_t first, con
                 const Tensor& statistics) {
   Launch launch(variant("row_losses", {logits.scalar_type()}), logits.device(),
                 Matrix::by_last_dimension(logits.sizes()), Teams::on_whole_rows(LOSS_ELEMENTS));
-  const auto part = [&](const Tensor& all) { return all.narrow(0, first, launch.map().rows.count); };
-  launch.rows(logits).elements(part(targets.flat)).elements(part(losses.view(-1))).elements(part(statistics));
+  const auto part = [&](const Tensor& all) {
+    return all.narrow(0, first, launch.map().rows.count);
+  };
+  launch.rows(logits)
+      .elements(part(targets.flat))
+      .elements(part(losses.view(-1)))
+      .elements(part(statistics));
   launch.run(targets.params(launch));
 }
 
 // `fill` computes the loss and the statistics of every row.
 template <typename Fill>
-Results reduce(Call& call, const Tensor& target, int64_t ignore_index, std::string_view reduction, Fill fill) {
+Results reduce(Call& call, const Tensor& target, int64_t ignore_index, std::string_view reduction,
+               Fill fill) {
   const auto how = call.option("reduction", reduction, {"mean", "sum", "none"});
   const Tensor losses = call.empty(target.sym_sizes(), at::kFloat);
   const Tensor statistics = call.empty({target.sym_numel(), 2}, at::kFloat);
   const Tensor loss = how == NONE ? losses : call.empty({}, at::kFloat);
   const Tensor divisor = call.empty(how == NONE ? Shape{0} : Shape{}, at::kFloat);
   if (loss.is_meta()) return {loss, statistics, divisor};
-  REQUIRE(call, target.numel() <= MAX_ROW_WIDTH, "target must have under 2^31 elements, but has ", target.numel());
+  REQUIRE(call, target.numel() <= MAX_ROW_WIDTH, "target must have under 2^31 elements, but has ",
+          target.numel());
   const Targets targets(target, ignore_index);
   if (target.numel() > 0) fill(targets, losses, statistics);
   if (how != NONE) {
-    Launch launch(variant("total_loss", {at::kFloat}), loss.device(), Matrix(losses.sizes(), 0), Teams::on_whole_rows(4));
+    Launch launch(variant("total_loss", {at::kFloat}), loss.device(), Matrix(losses.sizes(), 0),
+                  Teams::on_whole_rows(4));
     launch.rows(losses).elements(targets.flat).elements(loss).elements(divisor);
     LossParams params = targets.params(launch);
     params.mean = how == MEAN;
@@ -120,48 +131,58 @@ Tensor cross_entropy_backward(const Tensor& scale, const Tensor& logits, const T
   check_logits(call, logits, target);
   check_saved(call, scale, target, statistics);
   const Tensor d_logits = call.empty(logits.sym_sizes(), logits.scalar_type());
-  if (needs_work(d_logits)) logit_gradients(logits, d_logits, {target, ignore_index}, statistics, scale, 0);
+  if (needs_work(d_logits))
+    logit_gradients(logits, d_logits, {target, ignore_index}, statistics, scale, 0);
   return d_logits;
 }
 
 // In slices of tokens, since a token's loss needs all of its logits.
-Results linear_cross_entropy_forward(const Tensor& hidden, const Tensor& weight, const Tensor& target,
-                                     int64_t ignore_index, std::string_view reduction) {
+Results linear_cross_entropy_forward(const Tensor& hidden, const Tensor& weight,
+                                     const Tensor& target, int64_t ignore_index,
+                                     std::string_view reduction) {
   Call call("linear_cross_entropy");
   check_linear(call, hidden, weight, target);
   return reduce(call, target, ignore_index, reduction,
                 [&](const Targets& targets, const Tensor& losses, const Tensor& statistics) {
-    const int64_t tokens = target.numel(), step = slice_length(tokens, weight.size(0));
-    const Tensor rows = hidden.reshape({tokens, hidden.size(-1)});
-    const Tensor logits = call.empty({step, weight.size(0)}, hidden.scalar_type());
-    for (int64_t first = 0; first < tokens; first += step) {
-      const Tensor some = rows.slice(0, first, first + step);
-      row_losses(multiply(logits.narrow(0, 0, some.size(0)), some, weight.t()), targets, first, losses, statistics);
-    }
-  });
+                  const int64_t tokens = target.numel(),
+                                step = slice_length(tokens, weight.size(0));
+                  const Tensor rows = hidden.reshape({tokens, hidden.size(-1)});
+                  const Tensor logits = call.empty({step, weight.size(0)}, hidden.scalar_type());
+                  for (int64_t first = 0; first < tokens; first += step) {
+                    const Tensor some = rows.slice(0, first, first + step);
+                    row_losses(multiply(logits.narrow(0, 0, some.size(0)), some, weight.t()),
+                               targets, first, losses, statistics);
+                  }
+                });
 }
 
 // In slices of the vocabulary: each finishes its rows of the weight's gradient, so that only the
 // much smaller gradient of the hidden states is accumulated in float32.
-std::tuple<Tensor, Tensor> linear_cross_entropy_backward(
-    const Tensor& scale, const Tensor& hidden, const Tensor& weight, const Tensor& target,
-    const Tensor& statistics, int64_t ignore_index, bool for_hidden, bool for_weight) {
+std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, const Tensor& hidden,
+                                                         const Tensor& weight, const Tensor& target,
+                                                         const Tensor& statistics,
+                                                         int64_t ignore_index, bool for_hidden,
+                                                         bool for_weight) {
   Call call("linear_cross_entropy_backward");
   check_linear(call, hidden, weight, target);
   check_saved(call, scale, target, statistics);
   const ScalarType dtype = hidden.scalar_type();
-  const Tensor d_hidden = for_hidden ? zeroed(call.empty(hidden.sym_sizes(), at::kFloat)) : Tensor();
+  const Tensor d_hidden =
+      for_hidden ? zeroed(call.empty(hidden.sym_sizes(), at::kFloat)) : Tensor();
   const Tensor d_weight = for_weight ? call.empty(weight.sym_sizes(), dtype) : Tensor();
   if (!needs_work(hidden)) return {d_hidden, zeroed(d_weight)};
 
-  const int64_t tokens = target.numel(), vocabulary = weight.size(0), step = slice_length(vocabulary, tokens);
+  const int64_t tokens = target.numel(), vocabulary = weight.size(0),
+                step = slice_length(vocabulary, tokens);
   const Targets targets(target, ignore_index);
-  const Tensor rows = hidden.reshape({tokens, -1}), row_scale = scale.dim() ? scale.reshape(-1) : scale;
+  const Tensor rows = hidden.reshape({tokens, -1}),
+               row_scale = scale.dim() ? scale.reshape(-1) : scale;
   const Tensor buffer = call.empty({tokens * step}, dtype);
   const Tensor share = for_hidden ? call.empty(rows.sym_sizes(), dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
     const Tensor some = weight.slice(0, first, first + step);
-    const Tensor logits = multiply(buffer.narrow(0, 0, tokens * some.size(0)).view({tokens, -1}), rows, some.t());
+    const Tensor logits =
+        multiply(buffer.narrow(0, 0, tokens * some.size(0)).view({tokens, -1}), rows, some.t());
     logit_gradients(logits, logits, targets, statistics, row_scale, first);
     if (for_weight) multiply(d_weight.slice(0, first, first + step), logits.t(), rows);
     if (for_hidden) {
@@ -177,42 +198,55 @@ void gradient(Backward& b) {
   Tensor scale = b.grad().toTensor();
   if (b["reduction"].toStringView() == "mean") scale = scale.div(b["divisor"].toTensor());
   if (b.op() == "cross_entropy_forward") {
-    b.set("logits", call_op("cross_entropy_backward", {scale, b["logits"], b["target"], b["statistics"], b["ignore_index"]})[0]);
+    b.set("logits",
+          call_op("cross_entropy_backward",
+                  {scale, b["logits"], b["target"], b["statistics"], b["ignore_index"]})[0]);
     return;
   }
-  const auto grads = call_op("linear_cross_entropy_backward", {scale, b["hidden"], b["weight"], b["target"],
-                             b["statistics"], b["ignore_index"], b.needs("hidden"), b.needs("weight")});
+  const auto grads = call_op("linear_cross_entropy_backward",
+                             {scale, b["hidden"], b["weight"], b["target"], b["statistics"],
+                              b["ignore_index"], b.needs("hidden"), b.needs("weight")});
   b.set("hidden", grads[0]);
   b.set("weight", grads[1]);
 }
 
-Tensor cross_entropy(const Tensor& logits, const Tensor& target, int64_t ignore_index, std::string_view reduction) {
+Tensor cross_entropy(const Tensor& logits, const Tensor& target, int64_t ignore_index,
+                     std::string_view reduction) {
   return call_op("cross_entropy_forward", {logits, target, ignore_index, reduction})[0].toTensor();
 }
 
 Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const Tensor& target,
                             int64_t ignore_index, std::string_view reduction) {
-  return call_op("linear_cross_entropy_forward", {hidden, weight, target, ignore_index, reduction})[0].toTensor();
+  return call_op("linear_cross_entropy_forward",
+                 {hidden, weight, target, ignore_index, reduction})[0]
+      .toTensor();
 }
 
 } // namespace
 
 DEFINE_OPS(ops) {
   const std::string options = ", *, int ignore_index=-100, str reduction='mean') -> Tensor";
-  const std::string forward = ", int ignore_index, str reduction) -> (Tensor loss, Tensor statistics, Tensor divisor)";
+  const std::string forward =
+      ", int ignore_index, str reduction) -> (Tensor loss, Tensor statistics, Tensor divisor)";
   ops.composite("cross_entropy(Tensor logits, Tensor target" + options, cross_entropy);
   ops.op("cross_entropy_forward(Tensor logits, Tensor target" + forward, cross_entropy_forward,
          {{"logits", "target", "statistics", "divisor"}, gradient});
-  ops.backward_op("cross_entropy_backward(Tensor scale, Tensor logits, Tensor target, Tensor statistics,"
-                  " int ignore_index) -> Tensor", cross_entropy_backward);
+  ops.backward_op(
+      "cross_entropy_backward(Tensor scale, Tensor logits, Tensor target, Tensor statistics,"
+      " int ignore_index) -> Tensor",
+      cross_entropy_backward);
 
-  ops.composite("linear_cross_entropy(Tensor hidden, Tensor weight, Tensor target" + options, linear_cross_entropy);
+  ops.composite("linear_cross_entropy(Tensor hidden, Tensor weight, Tensor target" + options,
+                linear_cross_entropy);
   ops.autocast("linear_cross_entropy");
   ops.op("linear_cross_entropy_forward(Tensor hidden, Tensor weight, Tensor target" + forward,
-         linear_cross_entropy_forward, {{"hidden", "weight", "target", "statistics", "divisor"}, gradient});
-  ops.backward_op("linear_cross_entropy_backward(Tensor scale, Tensor hidden, Tensor weight, Tensor target,"
-                  " Tensor statistics, int ignore_index, bool for_hidden, bool for_weight)"
-                  " -> (Tensor d_hidden, Tensor d_weight)", linear_cross_entropy_backward);
+         linear_cross_entropy_forward,
+         {{"hidden", "weight", "target", "statistics", "divisor"}, gradient});
+  ops.backward_op(
+      "linear_cross_entropy_backward(Tensor scale, Tensor hidden, Tensor weight, Tensor target,"
+      " Tensor statistics, int ignore_index, bool for_hidden, bool for_weight)"
+      " -> (Tensor d_hidden, Tensor d_weight)",
+      linear_cross_entropy_backward);
 }
 
 } // namespace metaltile

@@ -12,7 +12,10 @@ namespace {
 
 Choices bind_choices(Launch& launch, const Tensor& weights) {
   launch.elements(weights);
-  return {{1, scalar_kind(weights.scalar_type()), 0.0f}, weights.stride(0), weights.stride(1), uint32_t(weights.size(1))};
+  return {{1, scalar_kind(weights.scalar_type()), 0.0f},
+          weights.stride(0),
+          weights.stride(1),
+          uint32_t(weights.size(1))};
 }
 
 Tensor moe_combine(const Tensor& values, const Tensor& weights) {
@@ -20,9 +23,11 @@ Tensor moe_combine(const Tensor& values, const Tensor& weights) {
   call.data("values", values);
   call.dims("values", values, 3, "[tokens, k, width]");
   call.data("weights", weights, without_last(values));
-  const Tensor y = call.empty({values.sym_size(0), values.sym_size(2)}, promoted_with(values, weights));
+  const Tensor y =
+      call.empty({values.sym_size(0), values.sym_size(2)}, promoted_with(values, weights));
   if (!needs_work(y)) return y;
-  Launch launch(variant("moe_combine", {values.scalar_type(), y.scalar_type()}), y.device(), Matrix(y.sizes(), 1), Teams::on_pieces());
+  Launch launch(variant("moe_combine", {values.scalar_type(), y.scalar_type()}), y.device(),
+                Matrix(y.sizes(), 1), Teams::on_pieces());
   launch.rows(y).costs(values.size(1) + 1);
   launch.run(CombineParams{launch.map(), launch.strided(values), bind_choices(launch, weights)});
   return y;
@@ -30,8 +35,9 @@ Tensor moe_combine(const Tensor& values, const Tensor& weights) {
 
 void combine_gradient(Backward& b) {
   const Tensor grad = b.grad().toTensor().unsqueeze(1).expand_symint(b.shape("values"));
-  const auto grads = call_op("scale_backward", {grad, b["weights"].toTensor().unsqueeze(2), b["values"], false,
-                                                b.needs("weights"), b.needs("values")});
+  const auto grads = call_op("scale_backward",
+                             {grad, b["weights"].toTensor().unsqueeze(2), b["values"], false,
+                              b.needs("weights"), b.needs("values")});
   if (b.needs("weights")) b.set("weights", grads[0].toTensor().squeeze(2));
   b.set("values", grads[1]);
 }
@@ -43,64 +49,87 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   call.dims("logits", logits, 2, "[tokens, experts]");
   const c10::SymInt experts = logits.sym_size(1);
   REQUIRE(call, experts <= 1 << 24, "logits must have at most 2^24 experts, but has ", experts);
-  REQUIRE(call, k >= 1 && experts >= k, "k must be from 1 to the number of experts, ", experts, ", but is ", k);
+  REQUIRE(call, k >= 1 && experts >= k, "k must be from 1 to the number of experts, ", experts,
+          ", but is ", k);
   if (Composed) {
     const Tensor ids = call_op("moe_route", {logits.detach(), k, renormalize})[1].toTensor();
-    const Tensor chosen = renormalize ? logits.gather(1, ids).softmax(1, at::kFloat) : logits.softmax(1, at::kFloat).gather(1, ids);
+    const Tensor chosen = renormalize ? logits.gather(1, ids).softmax(1, at::kFloat)
+                                      : logits.softmax(1, at::kFloat).gather(1, ids);
     return {chosen.to(logits.scalar_type()), ids};
   }
   const Shape shape = with_last(logits.sym_sizes(), k);
-  const Tensor weights = call.empty(shape, logits.scalar_type()), ids = call.empty(shape, at::kLong);
+  const Tensor weights = call.empty(shape, logits.scalar_type()),
+               ids = call.empty(shape, at::kLong);
   if (!needs_work(weights)) return {weights, ids};
   Teams teams = Teams::on_whole_rows(1);
   teams.most_threads = 32;
-  Launch launch(variant("moe_route", {logits.scalar_type()}), logits.device(), Matrix(logits.sizes(), 1), teams);
+  Launch launch(variant("moe_route", {logits.scalar_type()}), logits.device(),
+                Matrix(logits.sizes(), 1), teams);
   launch.rows(logits).elements(weights).elements(ids).costs(16 * k);
   launch.run(RouteParams{launch.map(), uint32_t(k), renormalize});
   return {weights, ids};
 }
 
-void check_experts(Call& call, const char* name, const Tensor& matrices, const Tensor& x, const Tensor& ids) {
+void check_experts(Call& call, const char* name, const Tensor& matrices, const Tensor& x,
+                   const Tensor& ids) {
   call.dims(name, matrices, 3, "[experts, outputs, width]");
   call.data(name, matrices, with_last(matrices.sym_sizes(), x.sym_size(-1)), x.scalar_type());
-  REQUIRE(call, matrices.sym_size(0) > 0 && x.sym_size(-1) > 0, name, " must have an expert and a column, but has shape ", matrices.sym_sizes());
+  REQUIRE(call, matrices.sym_size(0) > 0 && x.sym_size(-1) > 0, name,
+          " must have an expert and a column, but has shape ", matrices.sym_sizes());
   call.indices("ids", ids);
   call.dims("ids", ids, 2, "[tokens, k]");
 }
 
-Experts bind_experts(Launch& launch, const Tensor& matrices, const Tensor& ids, int64_t rows, int64_t blocks) {
+Experts bind_experts(Launch& launch, const Tensor& matrices, const Tensor& ids, int64_t rows,
+                     int64_t blocks) {
   const Strides strides = launch.strided(matrices);
   launch.elements(contiguous(ids));
-  return {strides, uint32_t(matrices.size(0)), uint32_t(rows), uint32_t(blocks), ids.scalar_type() == at::kLong};
+  return {strides, uint32_t(matrices.size(0)), uint32_t(rows), uint32_t(blocks),
+          ids.scalar_type() == at::kLong};
 }
 
-// x[t, k] matrices[ids[t, k]]^T in float32, from torch's ops, for gradients. This does copy the matrices.
+// x[t, k] matrices[ids[t, k]]^T in float32, from torch's ops, for gradients. This does copy the
+// matrices.
 Tensor chosen_products(const Tensor& x, const Tensor& matrices, const Tensor& given_ids) {
-  const Tensor ids = given_ids.to(at::kLong), found = ids.ge(0).logical_and(ids.lt(matrices.sym_size(0)));
-  const Tensor chosen = matrices.index_select(0, ids.mul(found).flatten()).to(at::kFloat).unflatten_symint(0, ids.sym_sizes());
-  return chosen.matmul(x.to(at::kFloat).unsqueeze(3)).squeeze(3).masked_fill(found.logical_not().unsqueeze(2), 0);
+  const Tensor ids = given_ids.to(at::kLong),
+               found = ids.ge(0).logical_and(ids.lt(matrices.sym_size(0)));
+  const Tensor chosen = matrices.index_select(0, ids.mul(found).flatten())
+                            .to(at::kFloat)
+                            .unflatten_symint(0, ids.sym_sizes());
+  return chosen.matmul(x.to(at::kFloat).unsqueeze(3))
+      .squeeze(3)
+      .masked_fill(found.logical_not().unsqueeze(2), 0);
 }
 
 template <bool Composed>
-Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids, const OptionalTensor& norm_weight,
-                   double eps, double weight_offset, std::string_view activation_name) {
+Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
+                   const OptionalTensor& norm_weight, double eps, double weight_offset,
+                   std::string_view activation_name) {
   Call call("moe_gate_up");
   const NormedInput input(call, x, norm_weight, eps, weight_offset);
   call.dims("x", x, 2, "[tokens, width]");
   check_experts(call, "gate_up", gate_up, x, ids);
   call.shape("ids", ids, {x.sym_size(0), ids.sym_size(1)});
-  REQUIRE(call, gate_up.sym_size(1) % 2 == 0, "gate_up must have as many rows of gate as of up, but has ", gate_up.sym_size(1), " in all");
+  REQUIRE(call, gate_up.sym_size(1) % 2 == 0,
+          "gate_up must have as many rows of gate as of up, but has ", gate_up.sym_size(1),
+          " in all");
   const uint32_t activation = activation_of(call, activation_name);
   const c10::SymInt half = gate_up.sym_size(1) / 2;
   if (Composed) {
     const Tensor both = chosen_products(input.normed(at::kFloat).unsqueeze(1), gate_up, ids);
-    return composed_gate(activation, both.narrow_symint(2, 0, half), both.narrow_symint(2, half, half)).to(x.scalar_type());
+    return composed_gate(activation, both.narrow_symint(2, 0, half),
+                         both.narrow_symint(2, half, half))
+        .to(x.scalar_type());
   }
   const Tensor y = call.empty({ids.sym_size(0), ids.sym_size(1), half}, x.scalar_type());
   if (!needs_work(y)) return y;
   const int64_t rows = y.size(2), blocks = ceil_div(rows, TEAM_ROWS / 2);
-  Launch launch = matvec_launch(call, variant("moe_gate_up", {x.scalar_type(), input.weight_dtype()}), x.device(), ids.numel() * blocks, x.size(1));
-  const GateUpParams p{launch.map().rows, input.bind(launch), bind_experts(launch, gate_up, ids, rows, blocks), uint32_t(ids.size(1)), activation};
+  Launch launch =
+      matvec_launch(call, variant("moe_gate_up", {x.scalar_type(), input.weight_dtype()}),
+                    x.device(), ids.numel() * blocks, x.size(1));
+  const GateUpParams p{launch.map().rows, input.bind(launch),
+                       bind_experts(launch, gate_up, ids, rows, blocks), uint32_t(ids.size(1)),
+                       activation};
   launch.elements(y).run(p);
   return y;
 }
@@ -126,7 +155,8 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
                 const OptionalTensor& shared_down, const OptionalTensor& shared_gate) {
   Call call("moe_down");
   const Tensor residual = or_undefined(given_residual);
-  const SharedExpert shared{or_undefined(shared_hidden), or_undefined(shared_down), or_undefined(shared_gate)};
+  const SharedExpert shared{or_undefined(shared_hidden), or_undefined(shared_down),
+                            or_undefined(shared_gate)};
   call.data("hidden", hidden);
   call.dims("hidden", hidden, 3, "[tokens, k, width]");
   call.has_rows("hidden", hidden);
@@ -138,10 +168,14 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   shared.check(call, shape, hidden.scalar_type());
   const ScalarType dtype = promoted_with(hidden, residual);
   if (Composed) {
-    Tensor y = call_op("moe_combine", {chosen_products(hidden, down, ids), weights.to(at::kFloat)})[0].toTensor();
+    Tensor y =
+        call_op("moe_combine", {chosen_products(hidden, down, ids), weights.to(at::kFloat)})[0]
+            .toTensor();
     if (shared.hidden.defined()) {
       const Tensor extra = at::linear(shared.hidden.to(at::kFloat), shared.down.to(at::kFloat));
-      y = shared.gate.defined() ? call_op("sigmoid_scalar_fma", {shared.gate, extra, y})[0].toTensor() : y.add(extra);
+      y = shared.gate.defined()
+          ? call_op("sigmoid_scalar_fma", {shared.gate, extra, y})[0].toTensor()
+          : y.add(extra);
     }
     return (residual.defined() ? y.add(residual) : y).to(dtype);
   }
@@ -149,7 +183,8 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   if (!needs_work(y)) return y;
 
   const int64_t rows = y.size(1), blocks = ceil_div(rows, TEAM_ROWS);
-  Launch launch = matvec_launch(call, variant("moe_down", {hidden.scalar_type(), dtype}), y.device(), y.size(0) * blocks, hidden.size(2));
+  Launch launch = matvec_launch(call, variant("moe_down", {hidden.scalar_type(), dtype}),
+                                y.device(), y.size(0) * blocks, hidden.size(2));
   DownParams p{launch.map().rows};
   p.hidden = launch.strided(hidden);
   p.experts = bind_experts(launch, down, ids, rows, blocks);
@@ -159,7 +194,8 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   p.shared_width = shared.hidden.defined() ? shared.hidden.size(1) : 0;
   p.shared_is_gated = shared.gate.defined();
   p.shared_gate = {0, SCALAR_ON_HOST, 0.0f};
-  if (p.shared_is_gated) p.shared_gate = {shared.gate.stride(0), scalar_kind(shared.gate.scalar_type()), 0.0f};
+  if (p.shared_is_gated)
+    p.shared_gate = {shared.gate.stride(0), scalar_kind(shared.gate.scalar_type()), 0.0f};
   p.residual_stride = launch.elements(shared.gate).element_rows(residual);
   launch.elements(y).costs(TEAM_ROWS * (ids.size(1) + 1)).run(p);
   return y;
@@ -168,14 +204,18 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
 } // namespace
 
 DEFINE_OPS(ops) {
-  ops.op("moe_combine(Tensor values, Tensor weights) -> Tensor", moe_combine, {{"values", "weights"}, combine_gradient});
-  ops.inference_op("moe_route(Tensor logits, int k, *, bool renormalize=True) -> (Tensor weights, Tensor ids)",
-                   moe_route<false>, moe_route<true>);
-  ops.inference_op(std::string("moe_gate_up(Tensor x, Tensor gate_up, Tensor ids, ") + NORM_ARGUMENTS + ", str activation='silu') -> Tensor",
+  ops.op("moe_combine(Tensor values, Tensor weights) -> Tensor", moe_combine,
+         {{"values", "weights"}, combine_gradient});
+  ops.inference_op(
+      "moe_route(Tensor logits, int k, *, bool renormalize=True) -> (Tensor weights, Tensor ids)",
+      moe_route<false>, moe_route<true>);
+  ops.inference_op(std::string("moe_gate_up(Tensor x, Tensor gate_up, Tensor ids, ") +
+                       NORM_ARGUMENTS + ", str activation='silu') -> Tensor",
                    moe_gate_up<false>, moe_gate_up<true>);
-  ops.inference_op("moe_down(Tensor hidden, Tensor down, Tensor ids, Tensor weights, Tensor? residual=None,"
-                   " Tensor? shared_hidden=None, Tensor? shared_down=None, Tensor? shared_gate=None) -> Tensor",
-                   moe_down<false>, moe_down<true>);
+  ops.inference_op(
+      "moe_down(Tensor hidden, Tensor down, Tensor ids, Tensor weights, Tensor? residual=None,"
+      " Tensor? shared_hidden=None, Tensor? shared_down=None, Tensor? shared_gate=None) -> Tensor",
+      moe_down<false>, moe_down<true>);
   ops.autocast("moe_gate_up", {"norm_weight"});
   ops.autocast("moe_down", {"weights", "residual", "shared_gate"});
 }

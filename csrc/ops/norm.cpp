@@ -128,7 +128,8 @@ void add_norm_gradient(Backward& b) {
   c10::IValue d_sum = b.grad(0);
   if (!b.grad(1).isNone()) {
     const c10::IValue offset = b.op() == "add_rms_norm" ? b["weight_offset"] : 0.0;
-    const Tensor sum = b["a"].isTensor() ? b["a"].toTensor().to(at::kFloat).add(b["b"].toTensor()) : b["residual"].toTensor();
+    const Tensor sum = b["a"].isTensor() ? b["a"].toTensor().to(at::kFloat).add(b["b"].toTensor())
+                                         : b["residual"].toTensor();
     const auto grads = call_op("rms_norm_backward",
                                {b.grad(1), d_sum, sum, b["weight"], b["eps"], offset,
                                 b.needs("a") || b.needs("b"), b.needs("weight")});
@@ -148,7 +149,8 @@ DEFINE_OPS(ops) {
   const std::string pair = " -> (Tensor residual, Tensor normed)";
   ops.op("rms_norm(Tensor x, " + options + " -> Tensor", rms_norm,
          {{"x", "weight"}, norm_gradient});
-  ops.op("add_rms_norm(Tensor a, Tensor b, " + options + pair, add_rms_norm, {{"residual", "weight"}, add_norm_gradient, keep_terms_if_needed});
+  ops.op("add_rms_norm(Tensor a, Tensor b, " + options + pair, add_rms_norm,
+         {{"residual", "weight"}, add_norm_gradient, keep_terms_if_needed});
   ops.op("add_rms_norm_f16norm(Tensor a, Tensor b, Tensor weight, float eps=1e-06)" + pair,
          add_rms_norm_f16norm, {{"residual", "weight"}, add_norm_gradient});
   ops.backward_op(

@@ -26,10 +26,12 @@ void check(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, cons
   const auto size = q.sym_sizes();
   call.data("k", k, {size[0], k.sym_size(1), size[2], size[3]}, q.scalar_type());
   call.dims("cos", cos, 3, "[batch or 1, tokens, rotating channels]");
-  call.data("cos", cos, {cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0], size[2], cos.sym_size(2)});
+  call.data("cos", cos,
+            {cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0], size[2], cos.sym_size(2)});
   call.data("sin", sin, cos.sym_sizes(), cos.scalar_type());
   REQUIRE(call, cos.sym_size(2) % 2 == 0 && cos.sym_size(2) <= size[3],
-          "the last dimension of cos must be even and at most q's, ", size[3], ", but is ", cos.sym_size(2));
+          "the last dimension of cos must be even and at most q's, ", size[3], ", but is ",
+          cos.sym_size(2));
 }
 
 Pair rotate(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin,
@@ -40,9 +42,12 @@ Pair rotate(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, con
 
   const int64_t heads = q.size(1) + k.size(1), rows = q.size(0) * q.size(2) * heads;
   REQUIRE(call, rows <= UINT32_MAX, "q and k must have under 2^32 heads in all, but have ", rows);
-  const auto is_x = [&](const Tensor& weight) { return !weight.defined() || weight.scalar_type() == x; };
+  const auto is_x = [&](const Tensor& weight) {
+    return !weight.defined() || weight.scalar_type() == x;
+  };
   const ScalarType w = is_x(norms.q_weight) && is_x(norms.k_weight) ? x : at::kFloat;
-  Launch launch(variant("rope", {x, w, y}), q.device(), Matrix({rows, q.size(3)}, 1), Teams::on_whole_rows(16));
+  Launch launch(variant("rope", {x, w, y}), q.device(), Matrix({rows, q.size(3)}, 1),
+                Teams::on_whole_rows(16));
   RopeParams p{launch.map().rows};
   p.q.input = launch.strided(q);
   p.k.input = launch.strided(k);
@@ -74,7 +79,8 @@ Pair qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& q_weight, cons
   Call call("qk_norm_rope");
   check(call, q, k, cos, sin);
   norm_options(call, q, "q_weight", q_weight, eps, weight_offset, rounding);
-  const NormOptions options = norm_options(call, k, "k_weight", k_weight, eps, weight_offset, rounding);
+  const NormOptions options =
+      norm_options(call, k, "k_weight", k_weight, eps, weight_offset, rounding);
   return rotate(call, q, k, cos, sin, {q_weight, k_weight, options}, false);
 }
 
@@ -88,11 +94,14 @@ void angle_gradients(Backward& b, const Tensor (&grads)[2], bool normalised) {
   for (int i = 0; i < 2; ++i) {
     Tensor x = b[NAMES[i]].toTensor();
     if (normalised) {
-      x = call_op("rms_norm", {x, b[WEIGHTS[i]], b["eps"], b["weight_offset"], b["rounding"], at::kFloat})[0].toTensor();
+      x = call_op("rms_norm",
+                  {x, b[WEIGHTS[i]], b["eps"], b["weight_offset"], b["rounding"], at::kFloat})[0]
+              .toTensor();
     }
     x = x.narrow_symint(3, 0, 2 * pairs).to(at::kFloat);
     const Tensor g = grads[i].narrow_symint(3, 0, 2 * pairs).to(at::kFloat);
-    const Tensor turned = at::cat({x.narrow_symint(3, pairs, pairs).neg(), x.narrow_symint(3, 0, pairs)}, 3);
+    const Tensor turned =
+        at::cat({x.narrow_symint(3, pairs, pairs).neg(), x.narrow_symint(3, 0, pairs)}, 3);
     d_cos = i ? d_cos.add(g.mul(x).sum(1)) : g.mul(x).sum(1);
     d_sin = i ? d_sin.add(g.mul(turned).sum(1)) : g.mul(turned).sum(1);
   }
@@ -109,17 +118,31 @@ void gradient(Backward& b) {
   }
   if (b.needs("cos") || b.needs("sin")) angle_gradients(b, grads, normalised);
   // Float32 angles make the result float32, which the gradient of a float32 weight deserves.
-  const auto is_fine = [&](const char* weight) { return b.needs(weight) && b.dtype(weight) == at::kFloat; };
-  const ScalarType dtype = normalised && (is_fine(WEIGHTS[0]) || is_fine(WEIGHTS[1])) ? at::kFloat : b.dtype("cos");
-  const auto turned = call_op("rope_backward", {grads[0], grads[1], b["cos"].toTensor().to(dtype), b["sin"].toTensor().to(dtype)});
+  const auto is_fine = [&](const char* weight) {
+    return b.needs(weight) && b.dtype(weight) == at::kFloat;
+  };
+  const ScalarType dtype =
+      normalised && (is_fine(WEIGHTS[0]) || is_fine(WEIGHTS[1])) ? at::kFloat : b.dtype("cos");
+  const auto turned =
+      call_op("rope_backward",
+              {grads[0], grads[1], b["cos"].toTensor().to(dtype), b["sin"].toTensor().to(dtype)});
   for (int i = 0; i < 2; ++i) {
     if (!normalised) {
       b.set(NAMES[i], turned[i]);
     } else if (b.needs(NAMES[i]) || b.needs(WEIGHTS[i])) {
       // Token by token, which is how the heads usually lie in memory.
-      const auto by_token = [](const c10::IValue& heads) { return heads.toTensor().transpose(1, 2); };
-      const auto d = call_op("rms_norm_backward", {by_token(turned[i]), {}, by_token(b[NAMES[i]]), b[WEIGHTS[i]],
-                                                   b["eps"], b["weight_offset"], b.needs(NAMES[i]), b.needs(WEIGHTS[i])});
+      const auto by_token = [](const c10::IValue& heads) {
+        return heads.toTensor().transpose(1, 2);
+      };
+      const auto d = call_op("rms_norm_backward",
+                             {by_token(turned[i]),
+                              {},
+                              by_token(b[NAMES[i]]),
+                              b[WEIGHTS[i]],
+                              b["eps"],
+                              b["weight_offset"],
+                              b.needs(NAMES[i]),
+                              b.needs(WEIGHTS[i])});
       if (b.needs(NAMES[i])) b.set(NAMES[i], by_token(d[0]));
       b.set(WEIGHTS[i], d[1]);
     }
@@ -138,10 +161,15 @@ DEFINE_OPS(ops) {
   const std::string pair = " -> (Tensor q_out, Tensor k_out)";
   ops.op("rope(Tensor q, Tensor k, Tensor cos, Tensor sin)" + pair, rope<false>,
          {{"cos", "sin"}, gradient, keep_heads_for_angles});
-  ops.op("qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin,"
-         " float eps=1e-06, *, float weight_offset=0., str rounding='once')" + pair,
-         qk_norm_rope, {{"q", "k", "q_weight", "k_weight", "cos", "sin"}, gradient});
-  ops.backward_op("rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor d_q, Tensor d_k)", rope<true>);
+  ops.op(
+      "qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin,"
+      " float eps=1e-06, *, float weight_offset=0., str rounding='once')" +
+          pair,
+      qk_norm_rope, {{"q", "k", "q_weight", "k_weight", "cos", "sin"}, gradient});
+  ops.backward_op(
+      "rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor d_q, Tensor "
+      "d_k)",
+      rope<true>);
 }
 
 } // namespace metaltile

@@ -12,8 +12,11 @@
 // y = F(x)
 template <typename F, typename X, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void map(
-    device const X* x [[buffer(0)]], device Y* y [[buffer(1)]], constant MapParams& p [[buffer(2)]],
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const X* x [[buffer(0)]],
+    device Y* y [[buffer(1)]],
+    constant MapParams& p [[buffer(2)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<X, Y> P;
   constexpr int K = in_flight<P>(MAP_ELEMENTS);
   const Team team = team_of(p.rows, group, tid);
@@ -29,8 +32,11 @@ template <typename F, typename X, typename Y>
 // dx = F'(x) * dy
 template <typename F, typename X, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void map_backward(
-    device const Y* dy [[buffer(0)]], device const X* x [[buffer(1)]], device X* dx [[buffer(2)]],
-    constant MapParams& p [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
+    device const Y* dy [[buffer(0)]],
+    device const X* x [[buffer(1)]],
+    device X* dx [[buffer(2)]],
+    constant MapParams& p [[buffer(3)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<X, Y> P;
   constexpr int K = in_flight<P>(MAP_ELEMENTS / 2);

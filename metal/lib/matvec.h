@@ -46,13 +46,19 @@ INLINE Partial<M> no_sums() {
 // Adds this thread's share. A norm's weight is applied here, and its scale to the finished sums,
 // so that nothing has to wait for the sum of squares. `vectors` is how many of the M exist.
 template <int M, typename T, typename W>
-INLINE void add_products(thread Partial<M>& sums, WeightRows<T> rows, device const T* x, uint vectors,
-                         device const W* norm_weight, constant Vectors& p, Team team) {
+INLINE void add_products(thread Partial<M>& sums,
+                         WeightRows<T> rows,
+                         device const T* x,
+                         uint vectors,
+                         device const W* norm_weight,
+                         constant Vectors& p,
+                         Team team) {
   typedef PackOf<T> P;
   constexpr int K = M > 1 ? 1 : in_flight<P>(16);
   EACH_BLOCK(block, team, P, K) {
     P w[K][TEAM_ROWS];
-    EACH(k, K) EACH(r, TEAM_ROWS) w[k][r] = load<P>(rows.at[r], ordered_slot<P>(team, block, k));
+    EACH(k, K)
+      EACH(r, TEAM_ROWS) w[k][r] = load<P>(rows.at[r], ordered_slot<P>(team, block, k));
     EACH(r, TEAM_ROWS) prefetch(rows.at[r] + block + PREFETCHED_ROWS * team.width);
     EACH(k, K) {
       const Slot s = ordered_slot<P>(team, block, k);
@@ -62,9 +68,10 @@ INLINE void add_products(thread Partial<M>& sums, WeightRows<T> rows, device con
           sums.at[m * SUMS + TEAM_ROWS] = add_dot(sums.at[m * SUMS + TEAM_ROWS], v, v);
           v = v * load_weight<P>(norm_weight, s, p.norm);
         }
-        EACH(r, TEAM_ROWS) EACH(i, P::reals) {
-          sums.at[m * SUMS + r] = fma(w[k][r].v[i], v.v[i], sums.at[m * SUMS + r]);
-        }
+        EACH(r, TEAM_ROWS)
+          EACH(i, P::reals) {
+            sums.at[m * SUMS + r] = fma(w[k][r].v[i], v.v[i], sums.at[m * SUMS + r]);
+          }
       }
     }
   }
@@ -77,7 +84,10 @@ struct Products {
 
 // The whole group must call it, as for `each_across_team`.
 template <int M>
-INLINE Products<M> finished(Partial<M> sums, constant Vectors& p, Team team, threadgroup float* scratch) {
+INLINE Products<M> finished(Partial<M> sums,
+                            constant Vectors& p,
+                            Team team,
+                            threadgroup float* scratch) {
   Products<M> y;
   EACH(i, M * SUMS) y.at[i] = sum_of(sums.at[i]);
   each_across_team<Plus, M * SUMS>(y.at, team, scratch);
@@ -97,7 +107,8 @@ INLINE float activated(float gate, uint activation) {
 
 // Stores activation(gate) * up for one vector's products with `halves_of` two matrices.
 template <typename T>
-INLINE void store_gated(device T* y, thread const float* products, uint first, uint rows, uint activation) {
+INLINE void store_gated(
+    device T* y, thread const float* products, uint first, uint rows, uint activation) {
   EACH(r, TEAM_ROWS / 2) {
     const float value = activated(products[r], activation) * products[TEAM_ROWS / 2 + r];
     if (first + r < rows) store_one(y + first + r, value);

@@ -23,14 +23,13 @@ def libraries_of(torch_folder: Path) -> dict[str, macho.Image]:
 
 def unresolved(binary: macho.Image, torch: Mapping[str, macho.Image]) -> list[str]:
     """`-undefined dynamic_lookup` lets any symbol through the linker, so each is judged here."""
-    (openmp,) = (image for name, image in torch.items() if name.endswith("/libomp.dylib"))
     # Our stand-ins prove nothing, but what torch takes from a system library must be there.
     torch_imports = {pair for image in torch.values() for pair in image.imports.items()}
 
     def is_found(symbol: str, library: str | None) -> bool:
         if library is None:
             in_python = symbol.startswith(("_Py", "__Py")) and hasattr(ctypes.pythonapi, symbol[1:])
-            return in_python or symbol in openmp.exports or bool(LIBCXX.match(symbol))
+            return in_python or bool(LIBCXX.match(symbol))
         if library in torch:
             return symbol in torch[library].exports
         return library == LIBSYSTEM or (symbol, library) in torch_imports

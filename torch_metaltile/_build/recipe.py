@@ -115,9 +115,8 @@ def link_flags(target: Target) -> list[str]:
     libraries = target.torch_folder / "lib"
     flags = [f"-L{libraries}", "-lc10", "-ltorch_cpu", "-ltorch_python", *platform_flags(target)]
     if target.system != "Darwin":
-        return ["-shared", *flags, "-fopenmp", "-ldl"]
-    # Python's and OpenMP's symbols are looked up in the process. Naming libomp would load a
-    # second copy where its install name is not the path that torch used.
+        return ["-shared", *flags, "-ldl"]
+    # Python's symbols are looked up in the process.
     frameworks = ["-framework", "Foundation", "-framework", "Metal", "-lobjc"]
     return ["-dynamiclib", "-undefined", "dynamic_lookup", *flags, *frameworks]
 
@@ -125,14 +124,11 @@ def link_flags(target: Target) -> list[str]:
 def extension(root: Path, target: Target, folder: Path) -> Recipe:
     """The whole extension, with its generated sources in `folder`."""
     mac = target.system == "Darwin"
-    openmp = ("-Xclang", "-fopenmp") if mac else ("-fopenmp",)
     units = []
     for source in source_files(root):
         parts = source.relative_to(root).parts
         if source.suffix in (".cpp", ".mm") and (mac or "mps" not in parts):
-            flags = (
-                openmp if "cpu" in parts else ("-fno-objc-arc",) if source.suffix == ".mm" else ()
-            )
+            flags = ("-fno-objc-arc",) if source.suffix == ".mm" else ()
             units.append(Unit("_".join(parts[1:]), source, flags, uses_prelude=parts[1] == "ops"))
 
     # Wider instruction sets come last: of two copies of an inline function, the first is kept.

@@ -1,14 +1,10 @@
 // The CPU backend: each group is one call, and torch's threads share the groups out.
 #include "backends/cpu/launcher.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include "backends/backend.h"
-
-#ifndef _OPENMP
-#error "Without OpenMP, at::parallel_for would silently run on one thread."
-#endif
 
 namespace metaltile::cpu {
 namespace {
@@ -35,9 +31,18 @@ class CpuBackend : public Backend {
     c10::SmallVector<void*, 32> buffers;
     for (size_t i = 0; i < dispatch.buffers.size(); ++i) buffers.push_back(address_of(dispatch, i));
     const int64_t grain = std::max<uint64_t>(1, WORK_FOR_A_THREAD / dispatch.group_work);
-    at::parallel_for(0, dispatch.groups, grain, [&](int64_t begin, int64_t end) {
+    auto run = [&](int64_t begin, int64_t end) {
       entry(buffers.data(), dispatch.params, begin, end);
-    });
+    };
+    if (int64_t(dispatch.groups) <= grain) return run(0, dispatch.groups);
+    // at::parallel_for, as compiled into torch. Ours would need OpenMP, and on a Mac would bind to
+    // whichever copy of it the process loaded first.
+    const auto call = [](int64_t begin, int64_t end, void* f) {
+      (*static_cast<decltype(run)*>(f))(begin, end);
+    };
+    const bool ran =
+        torch_parallel_for(0, dispatch.groups, grain, call, &run) == AOTI_TORCH_SUCCESS;
+    TORCH_CHECK(ran, variant.name, ": torch's threads could not run it");
   }
 };
 

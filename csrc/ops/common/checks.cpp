@@ -59,7 +59,8 @@ void Call::dims(std::string_view argument, const Tensor& tensor, int64_t dims,
           tensor.sym_sizes());
 }
 
-void Call::at_least_dims(std::string_view argument, const Tensor& tensor, int64_t least, const char* meaning) const {
+void Call::at_least_dims(std::string_view argument, const Tensor& tensor, int64_t least,
+                         const char* meaning) const {
   if (tensor.dim() < least) dims(argument, tensor, least, meaning);
 }
 

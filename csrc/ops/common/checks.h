@@ -38,7 +38,8 @@ class Call {
 
   void dims(std::string_view argument, const Tensor& tensor, int64_t dims,
             const char* meaning) const;
-  void at_least_dims(std::string_view argument, const Tensor& tensor, int64_t dims, const char* meaning) const;
+  void at_least_dims(std::string_view argument, const Tensor& tensor, int64_t dims,
+                     const char* meaning) const;
   void has_rows(std::string_view argument, const Tensor& tensor) const;
   void dtype(std::string_view argument, ScalarType dtype) const;
   void epsilon(double eps) const;

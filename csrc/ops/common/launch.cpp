@@ -23,8 +23,10 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
   if (traits.simd_width > 1) {
     // The size depends on the width alone, so a row's sum does not depend on the other rows.
     const uint32_t each =
-        std::min(teams.thread_elements, teams.whole_rows && !teams.exactly ? traits.row_elements : UINT32_MAX);
-    size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(std::max<uint64_t>(width, 1), each)), teams.most_threads);
+        std::min(teams.thread_elements,
+                 teams.whole_rows && !teams.exactly ? traits.row_elements : UINT32_MAX);
+    size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(std::max<uint64_t>(width, 1), each)),
+                              teams.most_threads);
     const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
     in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
     piece = size * each;
@@ -150,10 +152,12 @@ Strides Launch::strided(const Tensor& given) {
     return strides;
   }
   const ScalarType dtype = dtype_of(std::tolower(variant_.buffers[buffers_.size()]));
-  const bool usable = given.scalar_type() == dtype && (given.size(-1) <= 1 || given.stride(-1) == 1);
+  const bool usable =
+      given.scalar_type() == dtype && (given.size(-1) <= 1 || given.stride(-1) == 1);
   TORCH_INTERNAL_ASSERT(usable || std::islower(variant_.buffers[buffers_.size()]));
   const Tensor tensor = usable ? given : copied(given, given.sizes(), dtype);
-  for (int64_t d = 0; d + 1 < tensor.dim(); ++d) strides.at[d] = tensor.size(d) > 1 ? tensor.stride(d) : 0;
+  for (int64_t d = 0; d + 1 < tensor.dim(); ++d)
+    strides.at[d] = tensor.size(d) > 1 ? tensor.stride(d) : 0;
   elements(tensor).note_access(strides.at[0] | strides.at[1] | strides.at[2] | tensor.size(-1));
   return strides;
 }
@@ -183,7 +187,8 @@ int64_t Launch::element_rows(const Tensor& tensor) {
     return ABSENT;
   }
   const ScalarType dtype = dtype_of(variant_.buffers[buffers_.size()]);
-  const std::optional<int64_t> stride = Matrix::by_last_dimension(tensor.sizes()).row_stride(tensor);
+  const std::optional<int64_t> stride =
+      Matrix::by_last_dimension(tensor.sizes()).row_stride(tensor);
   const bool usable = stride && tensor.scalar_type() == dtype;
   elements(usable ? tensor : copied(tensor, tensor.sizes(), dtype));
   return usable ? *stride : tensor.size(-1);
@@ -205,9 +210,11 @@ RowScalar Launch::scalar(const Tensor& tensor) {
 void Launch::run(const void* params, size_t size) {
   const Rows& rows = map_.rows;
   const uint64_t groups = ceil_div(rows.count, rows.teams) * rows.pieces;
-  const uint64_t work = ceil_div(matrix_.rows * std::max<int64_t>(matrix_.width, 1) * cost_, groups);
+  const uint64_t work =
+      ceil_div(matrix_.rows * std::max<int64_t>(matrix_.width, 1) * cost_, groups);
   const uint32_t threads = rows.teams << rows.team_size_log2;
-  submit({variant_, device_, buffers_, params, size, groups, threads, work, aligned_ && starts_ % longest_pack_ == 0});
+  submit({variant_, device_, buffers_, params, size, groups, threads, work,
+          aligned_ && starts_ % longest_pack_ == 0});
   for (const auto& [target, staged] : copies_back_) copy_into(target, staged);
 }
 

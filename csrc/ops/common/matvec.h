@@ -11,11 +11,13 @@
 namespace metaltile {
 
 // The end of the schema of each op that can take a norm in.
-constexpr const char* NORM_ARGUMENTS = "Tensor? norm_weight=None, float eps=1e-06, *, float weight_offset=0.";
+constexpr const char* NORM_ARGUMENTS =
+    "Tensor? norm_weight=None, float eps=1e-06, *, float weight_offset=0.";
 
 // The input of a product, with the norm that it goes through if there is a weight for one.
 struct NormedInput {
-  NormedInput(Call& call, const Tensor& x, const OptionalTensor& norm_weight, double eps, double weight_offset)
+  NormedInput(Call& call, const Tensor& x, const OptionalTensor& norm_weight, double eps,
+              double weight_offset)
       : x(x), weight(or_undefined(norm_weight)), eps(eps), weight_offset(weight_offset) {
     call.data("x", x);
     call.at_least_dims("x", x, 1, "[..., width]");
@@ -30,7 +32,8 @@ struct NormedInput {
 
   int64_t tokens() const { return c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)); }
   ScalarType weight_dtype() const {
-    return !weight.defined() || weight.scalar_type() == x.scalar_type() ? x.scalar_type() : at::kFloat;
+    return !weight.defined() || weight.scalar_type() == x.scalar_type() ? x.scalar_type()
+                                                                        : at::kFloat;
   }
 
   // As a kernel's first two buffers.
@@ -41,7 +44,9 @@ struct NormedInput {
 
   // As a separate op, for torch's matrix product.
   Tensor normed(std::optional<ScalarType> dtype = {}) const {
-    return weight.defined() ? call_op("rms_norm", {x, weight, eps, weight_offset, "once", dtype})[0].toTensor() : x;
+    return weight.defined()
+        ? call_op("rms_norm", {x, weight, eps, weight_offset, "once", dtype})[0].toTensor()
+        : x;
   }
 
   const Tensor& x;
@@ -51,7 +56,8 @@ struct NormedInput {
 };
 
 // A team for each block of TEAM_ROWS rows of weights.
-inline Launch matvec_launch(const Call& call, const Variant& kernel, c10::Device device, int64_t blocks, int64_t width) {
+inline Launch matvec_launch(const Call& call, const Variant& kernel, c10::Device device,
+                            int64_t blocks, int64_t width) {
   REQUIRE(call, blocks * TEAM_ROWS <= INT32_MAX, "the result must have under 2^30 elements");
   Launch launch(kernel, device, Matrix({blocks, width}, 1), {MATVEC_ELEMENTS, true, false, true});
   launch.costs(TEAM_ROWS);
@@ -68,11 +74,13 @@ inline const char* gelu_form(uint32_t activation) {
 
 // From torch's ops, which have every derivative.
 inline Tensor composed_gate(uint32_t activation, const Tensor& gate, const Tensor& up) {
-  return (activation == ACTIVATION_SILU ? at::silu(gate) : at::gelu(gate, gelu_form(activation))).mul(up);
+  return (activation == ACTIVATION_SILU ? at::silu(gate) : at::gelu(gate, gelu_form(activation)))
+      .mul(up);
 }
 
 inline ScalarType promoted_with(const Tensor& x, const Tensor& residual) {
-  return residual.defined() ? c10::promoteTypes(x.scalar_type(), residual.scalar_type()) : x.scalar_type();
+  return residual.defined() ? c10::promoteTypes(x.scalar_type(), residual.scalar_type())
+                            : x.scalar_type();
 }
 
 } // namespace metaltile

@@ -25,7 +25,8 @@ class Registry {
   // An op that only calls other ops, and so needs no rule and no fake implementation.
   template <typename F>
   void composite(const std::string& schema, F function) {
-    library_.def(schema.c_str(), torch::CppFunction(std::move(function)), {at::Tag::pt2_compliant_tag});
+    library_.def(schema.c_str(), torch::CppFunction(std::move(function)),
+                 {at::Tag::pt2_compliant_tag});
   }
 
   // An op whose kernel is for inference. When a gradient is wanted, `composed` computes the same

@@ -26,7 +26,7 @@ struct RouteParams {
 struct Experts {
   Strides strides;
   uint32_t count;
-  uint32_t rows; // of the result
+  uint32_t rows;   // of the result
   uint32_t blocks; // for each id or token
   uint32_t wide_ids;
 };

@@ -26,8 +26,10 @@ constexpr float NONSENSE = 1234.5f;
 
 namespace metal {
 
-#define EXACT(name) \
-  inline float name(float x) { return __builtin_##name##f(x); }
+#define EXACT(name)                \
+  inline float name(float x) {     \
+    return __builtin_##name##f(x); \
+  }
 EXACT(ceil)
 EXACT(fabs)
 EXACT(floor)
@@ -52,8 +54,10 @@ T max(T a, T b) {
 }
 
 namespace precise {
-#define BLURRED(name) \
-  inline float name(float x) { return sim::blurred(__builtin_##name(x), 3); }
+#define BLURRED(name)                            \
+  inline float name(float x) {                   \
+    return sim::blurred(__builtin_##name(x), 3); \
+  }
 BLURRED(acos)
 BLURRED(asin)
 BLURRED(atan)

@@ -95,7 +95,8 @@ simdgroup_matrix<T> make_filled_simdgroup_matrix(T value) {
 template <typename T>
 void simdgroup_load(simdgroup_matrix<T>& m, const T* source, ulong stride = 8,
                     ulong2 origin = ulong2(0), bool transpose = false, SIM_LINE) {
-  if (sim::gather(source, line)[0] != source) sim::fail("lanes load a matrix from different places");
+  if (sim::gather(source, line)[0] != source)
+    sim::fail("lanes load a matrix from different places");
   const ulong row = sim::row_of(sim::lane()), column = sim::column_of(sim::lane());
   source += origin[1] * stride + origin[0];
   for (int i = 0; i < 2; ++i) {

@@ -85,7 +85,8 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::Scalar
 // The same memory, as a CPU tensor.
 Tensor on_cpu(const Tensor& t) {
   if (!t.is_mps()) return t;
-  Tensor alias = at::from_blob(bytes_of(t).data(), t.sizes(), t.strides(), t.options().device(c10::kCPU));
+  Tensor alias =
+      at::from_blob(bytes_of(t).data(), t.sizes(), t.strides(), t.options().device(c10::kCPU));
   alias._set_neg(t.is_neg());
   return alias;
 }
@@ -113,19 +114,23 @@ Tensor copy_and_resize(const Tensor& source, const Tensor& target) {
   return sim::copy(resized, source, false);
 }
 
-Tensor& set_storage(Tensor& t, c10::Storage storage, int64_t offset, IntArrayRef sizes, IntArrayRef strides) {
+Tensor& set_storage(Tensor& t, c10::Storage storage, int64_t offset, IntArrayRef sizes,
+                    IntArrayRef strides) {
   t.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   const auto contiguous = c10::contiguous_strides(sizes);
-  t.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides.empty() ? contiguous : strides, offset);
+  t.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides.empty() ? contiguous : strides,
+                                                 offset);
   return t;
 }
 
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string name = c10::toString(op.operator_name());
   CommandBlock::refuse(name);
-  TORCH_CHECK_NOT_IMPLEMENTED(mps_ops.contains(name), "virtual mps: a Mac cannot run ", name, " on MPS");
+  TORCH_CHECK_NOT_IMPLEMENTED(mps_ops.contains(name), "virtual mps: a Mac cannot run ", name,
+                              " on MPS");
   // Torch's fallback would quietly accept the mixtures that a real device refuses.
-  const bool takes_cpu_indices = name.starts_with("aten::index") || name.starts_with("aten::_index");
+  const bool takes_cpu_indices =
+      name.starts_with("aten::index") || name.starts_with("aten::_index");
   for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
     TORCH_CHECK(takes_cpu_indices || !value.isTensor() || !value.toTensor().defined() ||
                     value.toTensor().is_mps() || value.toTensor().dim() == 0,

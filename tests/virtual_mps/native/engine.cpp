@@ -82,7 +82,8 @@ bool in_step(std::span<Fiber> some) {
 // As far as its next threadgroup barrier, so that a missing one has the greatest effect.
 void run_simd_group(std::span<Fiber> lanes, bool reversed) {
   while (true) {
-    for (size_t i = 0; i < lanes.size() && fault.empty(); ++i) resume(lanes[reversed ? lanes.size() - 1 - i : i]);
+    for (size_t i = 0; i < lanes.size() && fault.empty(); ++i)
+      resume(lanes[reversed ? lanes.size() - 1 - i : i]);
     const auto waiting = std::ranges::find(lanes, State::AT_SIMD_OPERATION, &Fiber::state);
     if (!fault.empty() || waiting == lanes.end()) return;
     if (lanes.size() < LANES || !in_step(lanes)) {
@@ -98,7 +99,8 @@ void run_group(unsigned group, unsigned groups, unsigned full_size, unsigned siz
   const std::span<Fiber> all(fibers, size);
   for (auto& [_, variable] : variables) std::ranges::fill(variable.bytes, POISON);
   for (unsigned i = 0; i < size; ++i) {
-    fibers[i].thread = {group * full_size + i, i, group, i, i % LANES, i / LANES, size, simd_groups, groups};
+    fibers[i].thread = {group * full_size + i, i,     group, i, i % LANES, i / LANES, size,
+                        simd_groups,           groups};
   }
   while (true) {
     for (unsigned i = 0; i < simd_groups && fault.empty(); ++i) {
@@ -107,7 +109,8 @@ void run_group(unsigned group, unsigned groups, unsigned full_size, unsigned siz
     }
     const auto waiting = std::ranges::find(all, State::AT_BARRIER, &Fiber::state);
     if (!fault.empty() || waiting == all.end()) return;
-    if (!in_step(all)) fault = c10::str("only some threads reach the barrier on line ", waiting->line);
+    if (!in_step(all))
+      fault = c10::str("only some threads reach the barrier on line ", waiting->line);
   }
 }
 
@@ -115,7 +118,8 @@ void run_grid(uint64_t threads, unsigned size, bool reversed) {
   const unsigned groups = (threads + size - 1) / size;
   for (unsigned i = 0; i < groups && fault.empty(); ++i) {
     const unsigned group = reversed ? groups - 1 - i : i;
-    run_group(group, groups, size, std::min<uint64_t>(size, threads - uint64_t(group) * size), reversed);
+    run_group(group, groups, size, std::min<uint64_t>(size, threads - uint64_t(group) * size),
+              reversed);
   }
 }
 
@@ -138,20 +142,24 @@ void check_access(const void* address, size_t size, bool write) {
   }
   if (!write && within(&current->thread, sizeof(Thread), address, size)) return;
   Dl_info accessed, own; // the kernel's own constants
-  if (!write && dladdr(address, &accessed) && dladdr(kernel, &own) && accessed.dli_fbase == own.dli_fbase) return;
+  if (!write && dladdr(address, &accessed) && dladdr(kernel, &own) &&
+      accessed.dli_fbase == own.dli_fbase)
+    return;
   fail(write ? "a store out of bounds" : "a load out of bounds");
 }
 
 } // namespace
 
 void fail(const char* reason) {
-  fault = c10::str(reason, ", in thread ", current - fibers, " of group ", current->thread.threadgroup_position_in_grid);
+  fault = c10::str(reason, ", in thread ", current - fibers, " of group ",
+                   current->thread.threadgroup_position_in_grid);
   _longjmp(scheduler, 1);
 }
 
 void* argument(unsigned slot, unsigned long size) {
   const Binding& binding = (*bindings)[slot];
-  if (size && !binding.is_tensor && binding.bytes.size() != size) fail("a slot holds bytes of the wrong size");
+  if (size && !binding.is_tensor && binding.bytes.size() != size)
+    fail("a slot holds bytes of the wrong size");
   if (size && binding.is_tensor) fail("a tensor is bound to a slot that takes bytes");
   return binding.bytes.data();
 }
@@ -162,7 +170,8 @@ void* threadgroup_memory(int id, unsigned long size, unsigned long alignment) {
     // Aligned as its type asks and no better, with room on both sides for an overrun to show.
     variable.storage.assign(size + 8192, POISON);
     const uintptr_t middle = reinterpret_cast<uintptr_t>(variable.storage.data() + 4096);
-    variable.bytes = {reinterpret_cast<unsigned char*>((middle & ~(2 * alignment - 1)) + alignment), size};
+    variable.bytes = {reinterpret_cast<unsigned char*>((middle & ~(2 * alignment - 1)) + alignment),
+                      size};
     readable.push_back(variable.bytes);
     writable.push_back(variable.bytes);
     size_t total = 0;
@@ -186,7 +195,8 @@ const Offer* exchange(int line, Offer mine) {
   return exchanged + (current - fibers) / LANES * LANES;
 }
 
-std::string dispatch(const Kernel& compiled, const Bindings& bound, uint64_t threads, uint64_t size) {
+std::string dispatch(const Kernel& compiled, const Bindings& bound, uint64_t threads,
+                     uint64_t size) {
   std::lock_guard lock(mutex);
   kernel = &compiled;
   bindings = &bound;
@@ -208,7 +218,8 @@ std::string dispatch(const Kernel& compiled, const Bindings& bound, uint64_t thr
   for (size_t i = 0; i < outputs.size(); ++i) std::ranges::copy(before[i], outputs[i].begin());
   run_grid(threads, size, true);
   at::globalContext().setFlushDenormal(false);
-  if (fault.empty() && snapshot(outputs) != first) fault = "the result depends on the order of threads";
+  if (fault.empty() && snapshot(outputs) != first)
+    fault = "the result depends on the order of threads";
   // After a fault, threads were left in the middle of the kernel.
   for (Fiber& fiber : fibers) fiber.started &= fault.empty();
   return std::exchange(fault, "");
@@ -218,9 +229,13 @@ std::string dispatch(const Kernel& compiled, const Bindings& bound, uint64_t thr
 
 // The calls that -fsanitize=thread and -fsanitize=alignment put in a kernel.
 extern "C" {
-#define HOOKS(size)                                                                       \
-  SIM_API void __tsan_read##size(void* address) { sim::check_access(address, size, false); } \
-  SIM_API void __tsan_write##size(void* address) { sim::check_access(address, size, true); }
+#define HOOKS(size)                                \
+  SIM_API void __tsan_read##size(void* address) {  \
+    sim::check_access(address, size, false);       \
+  }                                                \
+  SIM_API void __tsan_write##size(void* address) { \
+    sim::check_access(address, size, true);        \
+  }
 HOOKS(1)
 HOOKS(2)
 HOOKS(4)

@@ -18,6 +18,7 @@ struct Binding {
 using Bindings = std::array<Binding, SLOTS>;
 
 // Returns what the kernel did wrong, or nothing.
-std::string dispatch(const Kernel& kernel, const Bindings& bindings, uint64_t threads, uint64_t group_size);
+std::string dispatch(const Kernel& kernel, const Bindings& bindings, uint64_t threads,
+                     uint64_t group_size);
 
 } // namespace sim

@@ -68,7 +68,8 @@ class Allocator : public c10::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, bytes, "virtual mps: out of memory");
     std::memset(bytes, POISON, std::min(size, MOST_POISONED));
     allocated += size;
-    return {handles + next_handle.fetch_add(padded) % (HANDLE_SPACE / 2), new Block{bytes, size}, release, device};
+    return {handles + next_handle.fetch_add(padded) % (HANDLE_SPACE / 2), new Block{bytes, size},
+            release, device};
   }
 
   void copy_data(void*, const void*, size_t) const override {
@@ -92,7 +93,8 @@ std::span<unsigned char> bytes_of(const at::TensorBase& tensor) {
   size_t last = 0;
   for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
   const size_t size = tensor.element_size();
-  return {memory_behind(tensor.storage().data_ptr()) + tensor.storage_offset() * size, (last + 1) * size};
+  return {memory_behind(tensor.storage().data_ptr()) + tensor.storage_offset() * size,
+          (last + 1) * size};
 }
 
 CommandBlock::CommandBlock(const std::string& kernel) {
@@ -109,7 +111,8 @@ bool CommandBlock::is_open() {
 }
 
 void CommandBlock::refuse(std::string_view work) {
-  TORCH_CHECK(!open_block, *open_block, ": ", work, " inside a command block would deadlock on a Mac");
+  TORCH_CHECK(!open_block, *open_block, ": ", work,
+              " inside a command block would deadlock on a Mac");
 }
 
 } // namespace sim

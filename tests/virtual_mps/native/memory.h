@@ -1,4 +1,5 @@
-// The virtual device's memory. As on a Mac, a tensor's data pointer names a buffer and is no address.
+// The virtual device's memory. As on a Mac, a tensor's data pointer names a buffer and is no
+// address.
 #pragma once
 #include <ATen/core/TensorBase.h>
 #include <c10/core/Allocator.h>

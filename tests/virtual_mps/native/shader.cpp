@@ -34,7 +34,8 @@ const Pipeline& pipeline_of(void* state) {
 
 Encoder& encoder_for(void* state, unsigned slot = 0) {
   const std::string& name = pipeline_of(state).name;
-  TORCH_CHECK(shared_encoder.pipeline == state, name, ": encoding has not started in this command block");
+  TORCH_CHECK(shared_encoder.pipeline == state, name,
+              ": encoding has not started in this command block");
   TORCH_CHECK(slot < SLOTS, name, ": there is no buffer index ", slot);
   return shared_encoder;
 }
@@ -46,7 +47,8 @@ std::string library_for(const std::string& source, const std::string& name) {
   FILE* file = std::tmpfile();
   std::fwrite(source.data(), 1, source.size(), file);
   std::fflush(file);
-  FILE* pipe = popen(c10::str(settings.compiler, " /dev/fd/", fileno(file), " ", name, " 2>&1").c_str(), "r");
+  FILE* pipe = popen(
+      c10::str(settings.compiler, " /dev/fd/", fileno(file), " ", name, " 2>&1").c_str(), "r");
   std::string output;
   for (int c; (c = std::fgetc(pipe)) != EOF;) output += char(c);
   std::fclose(file);
@@ -67,7 +69,8 @@ std::shared_ptr<MetalKernelFunction> compile(const std::string& source, const st
 }
 
 void commit() {
-  TORCH_CHECK(sim::CommandBlock::is_open(), "a commit outside a command block races with other threads");
+  TORCH_CHECK(sim::CommandBlock::is_open(),
+              "a commit outside a command block races with other threads");
   sim::shared_encoder.pipeline = nullptr;
   ++sim::settings.commits;
 }
@@ -76,7 +79,8 @@ void commit() {
 
 namespace at::native::mps {
 
-MetalKernelFunction::MetalKernelFunction(void* state, void* function) : cps(state), func(function) {}
+MetalKernelFunction::MetalKernelFunction(void* state, void* function)
+    : cps(state), func(function) {}
 
 MetalKernelFunction::~MetalKernelFunction() {
   delete static_cast<sim::Pipeline*>(cps);
@@ -98,7 +102,8 @@ void MetalKernelFunction::runCommandBlock(std::function<void()> work) {
 }
 
 void MetalKernelFunction::startEncoding() {
-  TORCH_CHECK(sim::CommandBlock::is_open(), sim::pipeline_of(cps).name, ": encoding outside a command block");
+  TORCH_CHECK(sim::CommandBlock::is_open(), sim::pipeline_of(cps).name,
+              ": encoding outside a command block");
   sim::shared_encoder.pipeline = &sim::pipeline_of(cps);
 }
 
@@ -108,7 +113,8 @@ void MetalKernelFunction::setArg(unsigned slot, const at::TensorBase& tensor) {
 }
 
 void MetalKernelFunction::setArg(unsigned slot, const void* data, uint64_t size) {
-  TORCH_CHECK(size >= 1 && size <= 4096, sim::pipeline_of(cps).name, ": bytes of the wrong size, ", size);
+  TORCH_CHECK(size >= 1 && size <= 4096, sim::pipeline_of(cps).name, ": bytes of the wrong size, ",
+              size);
   sim::Encoder& state = sim::encoder_for(cps, slot);
   const auto* bytes = static_cast<const unsigned char*>(data);
   state.copies[slot].assign(bytes, bytes + size);
@@ -117,7 +123,8 @@ void MetalKernelFunction::setArg(unsigned slot, const void* data, uint64_t size)
 
 void MetalKernelFunction::dispatch(uint64_t threads, std::optional<uint64_t> group_size) {
   const auto& [name, kernel] = sim::pipeline_of(cps);
-  const uint64_t most = getMaxThreadsPerThreadgroup(), size = group_size.value_or(std::min(threads, most));
+  const uint64_t most = getMaxThreadsPerThreadgroup(),
+                 size = group_size.value_or(std::min(threads, most));
   TORCH_CHECK(threads > 0 && size > 0, name, ": an empty dispatch");
   TORCH_CHECK(size <= most && threads <= UINT32_MAX, name, ": an oversized dispatch");
   const std::string fault = sim::dispatch(*kernel, sim::encoder_for(cps).bindings, threads, size);

@@ -5,7 +5,7 @@
 namespace sim {
 
 struct Settings {
-  std::string compiler; // a shell command
+  std::string compiler;         // a shell command
   uint64_t thread_limit = 1024; // what register pressure leaves of a group
   std::atomic<int64_t> commits = 0;
 };
