@@ -3,6 +3,7 @@
 from . import nn as nn
 from . import reference as reference
 from .launches import record_launches as record_launches
+from .ops.attention import *
 from .ops.cast import *
 from .ops.embedding import *
 from .ops.fma import *
@@ -13,5 +14,6 @@ from .ops.moe import *
 from .ops.norm import *
 from .ops.rope import *
 from .ops.unary import *
+from .ops.xsa import *
 
 __version__ = "0.1.0"

@@ -19,8 +19,10 @@ struct Traits {
   uint32_t pack_elements_16; // in a pack of 16-bit numbers
   uint32_t pack_elements_32;
   uint32_t row_elements; // the most that a thread of a reduction should take, if it has the choice
-  uint32_t resident_groups; // enough to fill the device
-  uint32_t threadgroup_bytes;
+  uint32_t resident_groups;         // enough to fill the device
+  uint32_t tile_rows;               // see metal/lib/tile.h
+  uint32_t key_tile_size;           // of untuned attention
+  uint64_t slice_work = UINT64_MAX; // the most for one launch, where a watchdog times them
 };
 
 struct Dispatch {

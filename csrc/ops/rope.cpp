@@ -37,7 +37,7 @@ void check(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, cons
 Pair rotate(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin,
             const Norms& norms, bool backward) {
   const ScalarType x = q.scalar_type(), y = c10::promoteTypes(x, cos.scalar_type());
-  const Tensor q_out = heads_like(call, q, y), k_out = heads_like(call, k, y);
+  const Tensor q_out = heads_like(q, y), k_out = heads_like(k, y);
   if (!needs_work(q_out) && !needs_work(k_out)) return {q_out, k_out};
 
   const int64_t heads = q.size(1) + k.size(1), rows = q.size(0) * q.size(2) * heads;

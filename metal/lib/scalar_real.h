@@ -13,6 +13,12 @@ INLINE float max_of(real x) {
 INLINE float first_of(real x) {
   return x;
 }
+INLINE float element(real x, int) {
+  return x;
+}
+INLINE void set_element(thread real& x, int, float value) {
+  x = value;
+}
 INLINE real counting_from(float first) {
   return first;
 }

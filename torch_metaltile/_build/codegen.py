@@ -10,7 +10,7 @@ from .kernels import Variant, flattened, variants_of
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # in the order of csrc/backends/variant.h
 
 # CUDA wants __shared__ on a threadgroup variable, and nothing on a pointer to one.
-THREADGROUP_ARRAY = re.compile(r"^( *)threadgroup (?=[\w:]+ \w+\[)", re.MULTILINE)
+THREADGROUP_ARRAY = re.compile(r"^( *)threadgroup (?=[\w:<>]+ \w+\[)", re.MULTILINE)
 
 
 def _call(variant: Variant, buffer: str, positions: Mapping[str, str]) -> str:

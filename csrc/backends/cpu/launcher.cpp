@@ -22,8 +22,18 @@ InstructionSet instruction_set() {
 }
 
 class CpuBackend : public Backend {
-  // The same on every machine, so that sums over groups do not change with the thread count.
-  Traits traits(c10::Device) override { return {1, 1, 1, UINT32_MAX, 32, UINT32_MAX}; }
+  // The groups are the same on every machine, so that sums over groups do not change with the
+  // thread count.
+  Traits traits(c10::Device) override {
+    const uint32_t floats_in_a_register = 4 << instruction_set();
+    return {.simd_width = 1,
+            .pack_elements_16 = 1,
+            .pack_elements_32 = 1,
+            .row_elements = UINT32_MAX,
+            .resident_groups = 32,
+            .tile_rows = 2 * floats_in_a_register,
+            .key_tile_size = 1};
+  }
 
   void run(const Dispatch& dispatch) override {
     const Variant& variant = dispatch.variant;

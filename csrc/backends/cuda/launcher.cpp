@@ -100,7 +100,13 @@ class Gpu {
 
 class CudaBackend : public Backend {
   Traits traits(c10::Device device) override {
-    return {32, 8, 4, UINT32_MAX, 4 * gpu(device).multiprocessors, 48 * 1024};
+    return {.simd_width = 32,
+            .pack_elements_16 = 8,
+            .pack_elements_32 = 4,
+            .row_elements = UINT32_MAX,
+            .resident_groups = 4 * gpu(device).multiprocessors,
+            .tile_rows = 16,
+            .key_tile_size = 2};
   }
 
   void prepare(const Variant& variant, bool aligned, c10::Device device) override {

@@ -20,7 +20,16 @@ bool has_buffer(const at::TensorBase& tensor) {
 }
 
 class MpsBackend : public Backend {
-  Traits traits(c10::Device) override { return {SIMD_WIDTH, 4, 4, 4, 256, 32 * 1024}; }
+  Traits traits(c10::Device) override {
+    return {.simd_width = SIMD_WIDTH,
+            .pack_elements_16 = 4,
+            .pack_elements_32 = 4,
+            .row_elements = 4,
+            .resident_groups = 256,
+            .tile_rows = 8,
+            .key_tile_size = 1,
+            .slice_work = WORK_IN_A_COMMIT};
+  }
 
   // The storage's pointer is a Metal buffer object, which names the memory but is not its address.
   Place place(const at::TensorBase& tensor) override {

@@ -213,16 +213,19 @@ void Launch::run(const void* params, size_t size) {
   const uint64_t work =
       ceil_div(matrix_.rows * std::max<int64_t>(matrix_.width, 1) * cost_, groups);
   const uint32_t threads = rows.teams << rows.team_size_log2;
-  submit({variant_, device_, buffers_, params, size, groups, threads, work,
-          aligned_ && starts_ % longest_pack_ == 0});
+  submit(params, size, groups, threads, work);
   for (const auto& [target, staged] : copies_back_) copy_into(target, staged);
 }
 
-void submit(const Dispatch& dispatch) {
+void Launch::submit(const void* params, size_t size, uint64_t groups, uint32_t threads,
+                    uint64_t work) {
+  const bool aligned = aligned_ && starts_ % longest_pack_ == 0;
+  const Dispatch dispatch{variant_, device_, buffers_, params, size,
+                          groups,   threads, work,     aligned};
   TORCH_INTERNAL_ASSERT(dispatch.buffers.size() == std::strlen(dispatch.variant.buffers));
   TORCH_CHECK(dispatch.groups <= INT32_MAX, dispatch.variant.name,
               ": a launch must have under 2^31 groups, but this input needs ", dispatch.groups);
-  backend_of(dispatch.device).run(dispatch);
+  backend_.run(dispatch);
   Recording::add(dispatch);
 }
 

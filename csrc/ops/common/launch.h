@@ -67,6 +67,9 @@ struct Teams {
 class Launch {
  public:
   Launch(const Variant& variant, c10::Device device, Matrix matrix, Teams teams);
+  // For a kernel with a grid of its own.
+  Launch(const Variant& variant, c10::Device device)
+      : Launch(variant, device, Matrix({}, 0), Teams::on_pieces()) {}
 
   // An operand that broadcasts to the matrix.
   Launch& rows(const Tensor& tensor);
@@ -96,10 +99,24 @@ class Launch {
     run(&params, sizeof params);
   }
 
+  // Runs a grid of its own, in as many launches as the device asks. `first_group` is in `params`.
+  template <typename Params>
+  void run_in_slices(const Params& params, uint32_t& first_group, uint64_t groups, uint32_t threads,
+                     uint64_t work) {
+    TORCH_CHECK(groups <= INT32_MAX, variant_.name, ": this input needs 2^31 groups or more");
+    const uint64_t step = std::min(
+        groups,
+        std::max<uint64_t>((traits_.slice_work - 1) / work + 1, traits_.resident_groups / 4));
+    for (first_group = 0; first_group < groups; first_group += step) {
+      submit(&params, sizeof params, std::min(step, groups - first_group), threads, work);
+    }
+  }
+
  private:
   Launch& add_rows(const Tensor& tensor, const Matrix& matrix);
   void note_access(uint64_t offsets);
   void run(const void* params, size_t size);
+  void submit(const void* params, size_t size, uint64_t groups, uint32_t threads, uint64_t work);
 
   const Variant& variant_;
   c10::Device device_;
@@ -114,8 +131,5 @@ class Launch {
   c10::SmallVector<at::TensorBase, 18> buffers_;
   std::vector<std::pair<Tensor, Tensor>> copies_back_;
 };
-
-// Checks the grid, records the launch and hands it to the backend.
-void submit(const Dispatch& dispatch);
 
 } // namespace metaltile

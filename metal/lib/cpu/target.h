@@ -52,6 +52,12 @@ INLINE Ints positions() {
   UNROLL for (int i = 0; i < REAL_WIDTH; ++i) index[i] = i;
   return index;
 }
+INLINE float element(real x, int i) {
+  return x[i];
+}
+INLINE void set_element(real& x, int i, float value) {
+  x[i] = value;
+}
 INLINE real counting_from(float first) {
   return __builtin_convertvector(positions(), real) + first;
 }

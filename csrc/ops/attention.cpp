@@ -1,0 +1,310 @@
+// Attention and exclusive self-attention: the choice of route, and the fused kernels' launches.
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+#include "backends/recorder.h"
+#include "ops/common/heads.h"
+#include "ops/common/registry.h"
+
+namespace metaltile {
+namespace {
+
+constexpr int64_t MOST_CHANNELS = 256;
+// As many multiplications take about as long as reading one element.
+constexpr int64_t PRODUCTS_IN_AN_ELEMENT = 32;
+
+struct Inputs {
+  Tensor q, k, v, mask;
+  bool causal;
+  std::optional<double> scale;
+
+  void check(Call& call) const {
+    call.data("q", q);
+    call.dims("q", q, 4, HEADS_LAYOUT);
+    check_shared_heads(call, "k", k, q);
+    const auto size = q.sym_sizes();
+    call.data("k", k, {size[0], k.sym_size(1), k.sym_size(2), size[3]}, q.scalar_type());
+    call.data("v", v, k.sym_sizes(), q.scalar_type());
+    if (!mask.defined()) return;
+    if (mask.scalar_type() != at::kBool) call.dtype("attn_mask, if not bool,", mask.scalar_type());
+    call.on_device("attn_mask", mask);
+    REQUIRE(call, at::is_expandable_to(mask.sym_sizes(), scores()), "attn_mask must broadcast to ",
+            c10::SymIntArrayRef(scores()), ", but has shape ", mask.sym_sizes());
+  }
+
+  Shape scores() const { return with_last(q.sym_sizes(), k.sym_size(2)); }
+  bool fits_kernel() const { return q.sym_size(3) % 8 == 0 && q.sym_size(3) <= MOST_CHANNELS; }
+  bool mask_needs_gradient() const {
+    return mask.defined() && mask.requires_grad() && at::GradMode::is_enabled();
+  }
+  bool needs_gradient() const {
+    return at::GradMode::is_enabled() &&
+        (q.requires_grad() || k.requires_grad() || v.requires_grad());
+  }
+  void check_fused(Call& call) const {
+    check(call);
+    REQUIRE(call, fits_kernel(),
+            "on the fused route the head size must be a multiple of 8 up to 256, but is ",
+            q.sym_size(3));
+  }
+};
+
+// A route's name gives the size of the tiles of keys, and the threads in a group.
+enum Route { AUTO, TORCH, FUSED };
+uint32_t route_of(const Call& call, std::string_view name) {
+  return call.option(
+      "route", name,
+      {"auto", "torch", "fused", "fused-1-128", "fused-1-256", "fused-2-128", "fused-2-256"});
+}
+
+struct Tiling {
+  uint32_t size, threads;
+
+  Tiling(uint32_t route, const Inputs& in) {
+    const Traits traits = backend_of(in.q.device()).traits(in.q.device());
+    const uint32_t named = route - FUSED - 1;
+    size = route > FUSED ? 1 + named / 2 : traits.key_tile_size;
+    threads = traits.simd_width == 1 ? 1 : route > FUSED && named % 2 ? 256 : 128;
+    rows = threads / traits.simd_width * traits.tile_rows;
+  }
+  int64_t rows; // of a group
+};
+
+const char* padded_width(const Tensor& q) {
+  return q.size(3) <= 64 ? "64" : q.size(3) <= 128 ? "128" : "256";
+}
+
+// One pass over the scores. `rows` is the tensor whose rows the groups share out.
+class Sweep {
+ public:
+  Sweep(const Call& call, const Variant& kernel, const Inputs& in, const Tensor& y,
+        const Tensor& statistics)
+      : launch(kernel, in.q.device()) {
+    REQUIRE(call, std::max(in.q.size(2), in.k.size(2)) < 1 << 30,
+            "there must be under 2^30 tokens");
+    p.q = launch.strided(in.q);
+    p.k = launch.strided(in.k);
+    p.v = launch.strided(in.v);
+    p.y = launch.strided(y);
+    bind_mask(in);
+    launch.elements(statistics);
+    p.plane = statistics.defined() && statistics.numel() ? statistics.stride(0) : 0;
+    p.heads = in.q.size(1);
+    p.sharing = p.heads / in.k.size(1);
+    p.queries = in.q.size(2);
+    p.keys = in.k.size(2);
+    p.width = in.q.size(3);
+    p.causal = in.causal;
+    p.scale = in.scale.value_or(1 / std::sqrt(double(p.width)));
+  }
+
+  void run(const Tensor& rows, int64_t columns, const Tiling& tiling) {
+    p.threads = tiling.threads;
+    p.blocks = ceil_div(rows.size(2), tiling.rows);
+    const int64_t work = 1 + tiling.rows * columns * p.width * 2 / PRODUCTS_IN_AN_ELEMENT;
+    launch.run_in_slices(p, p.first_group, rows.size(0) * rows.size(1) * p.blocks, p.threads, work);
+  }
+
+  Launch launch;
+  AttentionParams p{};
+
+ private:
+  void bind_mask(const Inputs& in) {
+    Tensor mask = in.mask;
+    if (mask.defined()) {
+      const ScalarType dtype = mask.scalar_type();
+      p.mask_kind = dtype == at::kBool  ? MASK_BOOL
+          : dtype == in.q.scalar_type() ? MASK_AS_INPUT
+                                        : MASK_FLOAT;
+      if (p.mask_kind == MASK_FLOAT && dtype != at::kFloat)
+        mask = copied(mask, mask.sizes(), at::kFloat);
+      mask = mask.expand_symint(in.scores());
+      p.mask = {{mask.stride(0), mask.stride(1), mask.stride(2)}};
+      p.mask_key_stride = mask.stride(3);
+    }
+    launch.elements(mask);
+  }
+};
+
+// With `exclusive_eps` the result is projected. `keep` is for a later backward pass.
+std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                             const OptionalTensor& mask, bool causal,
+                                             std::optional<double> scale,
+                                             std::optional<double> exclusive_eps,
+                                             std::string_view route, bool keep) {
+  Call call("attention");
+  const Inputs in{q, k, v, or_undefined(mask), causal, scale};
+  in.check_fused(call);
+  if (exclusive_eps)
+    call.shape("k", k, {k.sym_size(0), k.sym_size(1), q.sym_size(2), k.sym_size(3)});
+  const Tensor y = heads_like(q, q.scalar_type());
+  const Tensor statistics =
+      call.empty({keep ? 2 : 0, q.sym_size(0), q.sym_size(1), q.sym_size(2)}, at::kFloat);
+  if (!needs_work(y) || k.numel() == 0) return {zeroed(y), zeroed(statistics)};
+  const Tiling tiling(route_of(call, route), in);
+  const Variant& kernel =
+      variant("attention", {q.scalar_type(), padded_width(q), tiling.size == 1 ? "1" : "2"});
+  Sweep sweep(call, kernel, in, y, statistics);
+  sweep.p.exclusive = exclusive_eps.has_value();
+  sweep.p.eps = exclusive_eps.value_or(0);
+  sweep.run(q, k.size(2), tiling);
+  return {y, statistics};
+}
+
+std::tuple<Tensor, Tensor, Tensor> attention_backward(
+    const Tensor& given_grad, const Tensor& q, const Tensor& k, const Tensor& v,
+    const OptionalTensor& mask, const Tensor& y, const Tensor& kept, bool causal,
+    std::optional<double> scale, std::string_view route, std::array<bool, 3> wanted) {
+  Call call("attention_backward");
+  const Inputs in{q, k, v, or_undefined(mask), causal, scale};
+  in.check_fused(call);
+  const ScalarType dtype = q.scalar_type();
+  call.data("grad", given_grad, q.sym_sizes(), dtype);
+  call.data("y", y, q.sym_sizes(), dtype);
+  call.data("statistics", kept, {2, q.sym_size(0), q.sym_size(1), q.sym_size(2)}, at::kFloat);
+  const Tensor inputs[] = {q, k, v};
+  Tensor results[3];
+  for (int i = 0; i < 3; ++i) results[i] = wanted[i] ? heads_like(inputs[i], dtype) : Tensor();
+  if (!needs_work(q) || !needs_work(k))
+    return {zeroed(results[0]), zeroed(results[1]), zeroed(results[2])};
+
+  const Tensor grad = given_grad.stride(3) == 1 ? given_grad : contiguous(given_grad);
+  const Tensor statistics = call.empty({3, q.size(0), q.size(1), q.size(2)}, at::kFloat);
+  copy_into(statistics.narrow(0, 0, 2), kept);
+  HeadRows dots(call, variant("head_dots", {dtype}), {grad, y});
+  dots.launch.elements(statistics[2]).run(dots.params);
+
+  const Tiling tiling(route_of(call, route), in);
+  const bool one_key = k.size(2) == 1 || (causal && q.size(2) == 1);
+  constexpr const char* PASSES[] = {"PASS_Q", "PASS_K", "PASS_V"};
+  for (int pass : {PASS_Q, PASS_K, PASS_V}) {
+    // The softmax of one score is constant, which the kernel would find only to within rounding.
+    if (!wanted[pass] || (one_key && pass != PASS_V)) {
+      zeroed(results[pass]);
+      continue;
+    }
+    Sweep sweep(call, variant("attention_backward", {PASSES[pass], dtype, padded_width(q)}), in,
+                grad, statistics);
+    sweep.p.result = sweep.launch.strided(results[pass]);
+    sweep.run(inputs[pass], pass == PASS_Q ? k.size(2) : q.size(2) * sweep.p.sharing, tiling);
+  }
+  return {results[0], results[1], results[2]};
+}
+
+void gradient(Backward& b) {
+  if (b.grad().isNone()) return;
+  REQUIRE(Call("attention_forward"),
+          b["keep"].toBool() && b["exclusive_eps"].isNone() && !b.needs("attn_mask"),
+          "a gradient needs keep=True and no exclusive_eps, and attn_mask has none");
+  const std::array<bool, 3> wanted = {b.needs("q"), b.needs("k"), b.needs("v")};
+  const auto grads = call_op("attention_backward",
+                             {b.grad(), b["q"], b["k"], b["v"], b["attn_mask"], b["y"],
+                              b["statistics"], b["is_causal"], b["scale"], b["route"], wanted});
+  b.set("q", grads[0]);
+  b.set("k", grads[1]);
+  b.set("v", grads[2]);
+}
+
+Tensor torch_route(Inputs in) {
+  Tensor unattended;
+  if (in.mask.defined()) {
+    while (in.mask.dim() < 4) in.mask = in.mask.unsqueeze(0);
+    const bool boolean = in.mask.scalar_type() == at::kBool;
+    in.mask = in.mask.expand_symint(with_last(in.mask.sym_sizes(), in.k.sym_size(2)));
+    if (in.causal) {
+      const Tensor later =
+          in.mask
+              .new_ones_symint({in.q.sym_size(2), in.k.sym_size(2)}, at::TensorOptions(at::kBool))
+              .triu(1);
+      in.mask = in.mask.masked_fill(later, boolean ? 0 : -INFINITY);
+      in.causal = false;
+    }
+    // Torch's kernels disagree on a fully masked row, so they are given none.
+    unattended = (boolean ? in.mask : in.mask.ne(-INFINITY)).any(3, true).logical_not();
+    in.mask = in.mask.masked_fill(unattended, boolean ? 1 : 0);
+    // A mask finer than the inputs must not be rounded, and torch's fused kernels would misread it.
+    if (!boolean && in.mask.scalar_type() != in.q.scalar_type()) {
+      for (Tensor* t : {&in.q, &in.k, &in.v, &in.mask}) *t = t->to(at::kFloat);
+    }
+  }
+  // Torch would fall back to holding all the scores for these.
+  for (Tensor* t : {&in.q, &in.k, &in.v}) *t = t->sym_stride(3) == 1 ? *t : t->contiguous();
+  const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
+  const bool repeat =
+      sharing > 1 && in.q.is_cuda() && (in.mask.defined() || in.q.scalar_type() == at::kFloat);
+  if (repeat)
+    for (Tensor* t : {&in.k, &in.v}) *t = t->repeat_interleave_symint(sharing, 1);
+
+  Recording::add("aten::scaled_dot_product_attention", in.q.device());
+  const OptionalTensor mask = in.mask.defined() ? OptionalTensor(in.mask) : std::nullopt;
+  const Tensor y = at::scaled_dot_product_attention(in.q, in.k, in.v, mask, 0.0, in.causal,
+                                                    in.scale, sharing > 1 && !repeat);
+  return unattended.defined() ? y.masked_fill(unattended, 0) : y;
+}
+
+Tensor attend(Call& call, const Inputs& in, std::optional<double> exclusive_eps,
+              std::string_view name) {
+  const uint32_t route = route_of(call, name);
+  if (route >= FUSED) {
+    in.check_fused(call);
+    REQUIRE(call, !in.mask_needs_gradient(),
+            "the fused route has no gradient for attn_mask; use route='torch'");
+  }
+  // Only on MPS does torch lack a backward pass in linear memory.
+  const bool preferred = in.q.is_mps() && in.needs_gradient() && !in.mask_needs_gradient();
+  const bool empty = in.q.sym_numel() == 0 || in.k.sym_numel() == 0;
+  const bool fused =
+      route >= FUSED || (((route == AUTO && preferred) || empty) && in.fits_kernel());
+  const bool in_epilogue = fused && !in.needs_gradient();
+  const OptionalTensor mask = in.mask.defined() ? OptionalTensor(in.mask) : std::nullopt;
+  const Tensor y = !fused
+      ? torch_route(in).to(in.q.scalar_type())
+      : call_op("attention_forward",
+                {in.q, in.k, in.v, mask, in.causal, in.scale,
+                 in_epilogue ? exclusive_eps : std::nullopt, name, in.needs_gradient()})[0]
+            .toTensor();
+  return exclusive_eps && !in_epilogue
+      ? call_op("xsa_project", {y, in.v, *exclusive_eps, {}})[0].toTensor()
+      : y;
+}
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                 bool causal, std::optional<double> scale, std::string_view route) {
+  Call call("attention");
+  const Inputs in{q, k, v, or_undefined(mask), causal, scale};
+  in.check(call);
+  return attend(call, in, std::nullopt, route);
+}
+
+Tensor xsa(const Tensor& q, const Tensor& k, const Tensor& v, double eps, bool causal,
+           std::optional<double> scale, std::string_view route) {
+  Call call("xsa");
+  const Inputs in{q, k, v, {}, causal, scale};
+  in.check(call);
+  call.shape("k", k, {k.sym_size(0), k.sym_size(1), q.sym_size(2), k.sym_size(3)});
+  call.epsilon(eps);
+  return attend(call, in, eps, route);
+}
+
+} // namespace
+
+DEFINE_OPS(ops) {
+  const std::string options =
+      ", *, bool is_causal=False, float? scale=None, str route='auto') -> Tensor";
+  ops.composite("attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None" + options,
+                attention);
+  ops.composite("xsa(Tensor q, Tensor k, Tensor v, float eps=1e-06" + options, xsa);
+  ops.autocast("attention");
+  ops.autocast("xsa");
+  ops.op(
+      "attention_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal, float? "
+      "scale,"
+      " float? exclusive_eps, str route, bool keep) -> (Tensor y, Tensor statistics)",
+      attention_forward, {{"q", "k", "v", "attn_mask", "y", "statistics"}, gradient});
+  ops.backward_op(
+      "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? attn_mask, Tensor y,"
+      " Tensor statistics, bool is_causal, float? scale, str route, bool[3] wanted)"
+      " -> (Tensor d_q, Tensor d_k, Tensor d_v)",
+      attention_backward);
+}
+
+} // namespace metaltile

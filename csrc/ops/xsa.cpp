@@ -1,0 +1,89 @@
+// The projection of exclusive self-attention.
+#include "ops/common/heads.h"
+#include "ops/common/memory.h"
+#include "ops/common/registry.h"
+
+namespace metaltile {
+namespace {
+
+// Returns the dtype of the result.
+ScalarType check(Call& call, const Tensor& y, const Tensor& v, double eps, const Tensor& strength) {
+  call.data("y", y);
+  call.dims("y", y, 4, HEADS_LAYOUT);
+  call.has_rows("y", y);
+  check_shared_heads(call, "v", v, y);
+  call.shape("v", v, {y.sym_size(0), v.sym_size(1), y.sym_size(2), y.sym_size(3)});
+  call.epsilon(eps);
+  call.data("strength", strength, {y.sym_size(1)});
+  return c10::promoteTypes(y.scalar_type(), v.scalar_type());
+}
+
+void run(HeadRows& rows, const Tensor& y, const Tensor& v, double eps, const Tensor& strength) {
+  rows.params.strength = {0, SCALAR_ON_HOST, 1.0f};
+  if (strength.defined())
+    rows.params.strength = {strength.stride(0), scalar_kind(strength.scalar_type()), 0.0f};
+  rows.params.sharing = y.size(1) / v.size(1);
+  rows.params.eps = eps;
+  rows.launch.elements(strength).run(rows.params);
+}
+
+Tensor xsa_project(const Tensor& y, const Tensor& v, double eps,
+                   const OptionalTensor& given_strength) {
+  Call call("xsa_project");
+  const Tensor strength = or_undefined(given_strength);
+  const ScalarType dtype = check(call, y, v, eps, strength);
+  const Tensor out = heads_like(y, dtype);
+  if (!needs_work(out)) return out;
+  HeadRows rows(call, variant("xsa_project", {dtype}), {y, v, out});
+  run(rows, y, v, eps, strength);
+  return out;
+}
+
+// The gradients of v and of the strength have a row for each of y's.
+std::tuple<Tensor, Tensor, Tensor> xsa_project_backward(const Tensor& grad, const Tensor& y,
+                                                        const Tensor& v, double eps,
+                                                        const OptionalTensor& given_strength,
+                                                        bool for_y, bool for_v, bool for_strength) {
+  Call call("xsa_project_backward");
+  const Tensor strength = or_undefined(given_strength);
+  const ScalarType dtype = check(call, y, v, eps, strength);
+  call.data("grad", grad, y.sym_sizes());
+  const Tensor dy = for_y ? heads_like(y, dtype) : Tensor(),
+               dv = for_v ? heads_like(y, dtype) : Tensor();
+  const Tensor d_strength = for_strength ? call.empty(without_last(y), at::kFloat) : Tensor();
+  if (!needs_work(y)) return {dy, dv, zeroed(d_strength)};
+  HeadRows rows(call, variant("xsa_project_backward", {dtype}), {y, v, grad, dy, dv});
+  rows.launch.elements(d_strength);
+  rows.params.wanted = for_y | for_v << 1 | for_strength << 2;
+  run(rows, y, v, eps, strength);
+  return {dy, dv, d_strength};
+}
+
+void gradient(Backward& b) {
+  // In float32 where several heads share v, so that their sum is rounded only once.
+  const c10::SymInt heads = b.shape("y")[1], shared = b.shape("v")[1];
+  const bool summed = b.needs("v") && heads != shared;
+  const Tensor v = summed ? b["v"].toTensor().to(at::kFloat) : b["v"].toTensor();
+  const auto grads = call_op("xsa_project_backward",
+                             {b.grad(), b["y"], v, b["eps"], b["strength"], b.needs("y"),
+                              b.needs("v"), b.needs("strength")});
+  b.set("y", grads[0]);
+  b.set(
+      "v",
+      summed ? grads[1].toTensor().unflatten_symint(1, {shared, heads / shared}).sum(2) : grads[1]);
+  if (b.needs("strength")) b.set("strength", grads[2].toTensor().sum(c10::IntArrayRef{0, 2}));
+}
+
+} // namespace
+
+DEFINE_OPS(ops) {
+  ops.op("xsa_project(Tensor y, Tensor v, float eps=1e-06, *, Tensor? strength=None) -> Tensor",
+         xsa_project, {{"y", "v", "strength"}, gradient});
+  ops.backward_op(
+      "xsa_project_backward(Tensor grad, Tensor y, Tensor v, float eps, Tensor? strength, bool "
+      "for_y,"
+      " bool for_v, bool for_strength) -> (Tensor d_y, Tensor d_v, Tensor d_strength)",
+      xsa_project_backward);
+}
+
+} // namespace metaltile

@@ -1,0 +1,222 @@
+// Attention with an online softmax, in memory linear in the tokens. D is the head size, rounded up.
+#include "heads.h"
+#include "scores.h"
+
+// Takes from each row of y its part along the same token's row of v.
+template <int D, typename T>
+INLINE void exclude_own_value(
+    thread Tile<D>& y, Source<T> values, uint first, uint lane, float eps) {
+  Tile<D> v;
+  load_tile(v, values, first, lane);
+  EACH(set, ROW_SETS) {
+    real along = splat(0.0f), square = splat(0.0f);
+    IN_TILE(j, Tile<D>::own) {
+      along = fma(y.v[set][j], v.v[set][j], along);
+      square = fma(v.v[set][j], v.v[set][j], square);
+    }
+    const real share = share_along(across_row<Plus>(along), across_row<Plus>(square), eps);
+    IN_TILE(j, Tile<D>::own) y.v[set][j] = fma(-share, v.v[set][j], y.v[set][j]);
+  }
+}
+
+// y = softmax(scale * q k^T + mask) v. Each SIMD group takes TILE_ROWS queries through all keys.
+// `statistics` gets each query's largest score, and the reciprocal of its sum.
+template <typename T, int D, int Size>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void attention(
+    device const T* q [[buffer(0)]],
+    device const T* k [[buffer(1)]],
+    device const T* v [[buffer(2)]],
+    device T* y [[buffer(3)]],
+    device const uchar* mask [[buffer(4)]],
+    device float* statistics [[buffer(5)]],
+    constant AttentionParams& p [[buffer(6)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef Stage<T, D, Size> S;
+  typedef Tile<S::rows> Scores;
+  threadgroup Staged<T> key_stage[S::size];
+  threadgroup Staged<T> value_stage[S::size];
+  group += p.first_group;
+  const uint head = group / p.blocks % p.heads, batch = group / p.blocks / p.heads;
+  // The last queries first: when causal, they have the most to do.
+  const uint group_rows = p.threads / SIMD_WIDTH * TILE_ROWS;
+  const uint group_first = (p.blocks - 1 - group % p.blocks) * group_rows;
+  const uint first = group_first + tid / SIMD_WIDTH * TILE_ROWS, lane = tid % SIMD_WIDTH;
+  const Source<T> queries = {q + offset_of(p.q, batch, head, 0), p.q.at[2], p.queries, p.width};
+  const Source<T> keys = {k + offset_of(p.k, batch, head / p.sharing, 0), p.k.at[2], p.keys,
+                          p.width};
+  const Source<T> values = {v + offset_of(p.v, batch, head / p.sharing, 0), p.v.at[2], p.keys,
+                            p.width};
+  const uint end = p.causal ? min(p.keys, group_first + group_rows) : p.keys;
+
+  start_stage<S, D>(key_stage, keys, 0, tid, p.threads);
+  Tile<D> sum;
+  load_tile(sum, queries, first, lane);
+  const Operand<T, D> query = as_operand<T>(sum);
+  clear(sum);
+  real largest[ROW_SETS], total[ROW_SETS];
+  EACH(set, ROW_SETS) largest[set] = splat(LOWEST), total[set] = splat(0.0f);
+
+  // Each stage fills while the other is in use.
+  for (uint column = 0; column < end; column += S::rows) {
+    await_stage();
+    start_stage<S, D>(value_stage, values, column, tid, p.threads);
+    Scores s;
+    clear(s);
+    add_product<true, S::stride>(s, query, key_stage, lane);
+    await_stage();
+    if (column + S::rows < end)
+      start_stage<S, D>(key_stage, keys, column + S::rows, tid, p.threads);
+
+    finish_scores<true, T>(s, mask, batch, head, Corner{first, column, lane}, p);
+    EACH(set, ROW_SETS) {
+      real top = largest[set], recent = splat(0.0f);
+      IN_TILE(j, Scores::own) top = max(top, s.v[set][j]);
+      top = across_row<Larger>(top);
+      IN_TILE(j, Scores::own) recent += s.v[set][j] = power_of_two(s.v[set][j] - top);
+      const real shrink = power_of_two(largest[set] - top);
+      IN_TILE(j, Tile<D>::own) sum.v[set][j] *= shrink;
+      total[set] = fma(total[set], shrink, recent);
+      largest[set] = top;
+    }
+    add_product<false, S::stride>(sum, as_operand<T>(s), value_stage, lane);
+  }
+
+  statistics += p.plane ? (uint64_t(batch) * p.heads + head) * p.queries : 0;
+  EACH(set, ROW_SETS) {
+    const real all = across_row<Plus>(total[set]);
+    const real inverse = all == 0.0f ? all : 1.0f / all; // a fully masked row is zero
+    IN_TILE(j, Tile<D>::own) sum.v[set][j] *= inverse;
+    const uint row = first + tile_row(lane, set),
+               rows = p.plane && tile_column(lane, 0) == 0 ? p.queries : 0;
+    store_rows(statistics, 1, row, rows, largest[set]);
+    store_rows(statistics + p.plane, 1, row, rows, inverse);
+  }
+  if (p.exclusive) exclude_own_value(sum, values, first, lane, p.eps);
+  store_tile(y + offset_of(p.y, batch, head, 0), p.y.at[2], queries, sum, first, lane);
+}
+
+// Statistic `which` of the queries in a tile's element (set, j).
+template <bool ByQuery>
+INLINE real statistic(device const float* statistics,
+                      int which,
+                      Corner at,
+                      int set,
+                      int j,
+                      constant AttentionParams& p) {
+  statistics += which * p.plane;
+  if (ByQuery) return read_real(statistics, at.row + tile_row(at.lane, set), p.queries);
+  const uint query = at.column + tile_column(at.lane, j);
+  return splat(query < p.queries ? statistics[query] : 0.0f);
+}
+
+// With P the softmax, dS = P * (dy v^T - <dy, y>), one of: dq = scale * dS k, dk = scale * dS^T q,
+// dv = P^T dy. Each has a pass of its own, whose rows are those of its result: no atomics, so the
+// bits repeat, and one accumulator, which fits in registers.
+template <int Of, typename T, int D>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void attention_backward(
+    device const T* q [[buffer(0)]],
+    device const T* k [[buffer(1)]],
+    device const T* v [[buffer(2)]],
+    device const T* dy [[buffer(3)]],
+    device const uchar* mask [[buffer(4)]],
+    device const float* statistics [[buffer(5)]],
+    device T* result [[buffer(6)]],
+    constant AttentionParams& p [[buffer(7)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  constexpr bool ByQuery = Of == PASS_Q;
+  typedef Stage<T, D, BACKWARD_SIZE, 64> S;
+  typedef Tile<S::rows> Scores;
+  threadgroup Staged<T> early_stage[S::size];
+  threadgroup Staged<T> late_stage[S::size];
+  group += p.first_group;
+  const uint own_heads = ByQuery ? p.heads : p.heads / p.sharing;
+  const uint own_head = group / p.blocks % own_heads, batch = group / p.blocks / own_heads;
+  const uint first_head = ByQuery ? own_head : own_head * p.sharing,
+             key_head = first_head / p.sharing;
+  const uint group_rows = p.threads / SIMD_WIDTH * TILE_ROWS;
+  const uint group_first =
+      (ByQuery ? p.blocks - 1 - group % p.blocks : group % p.blocks) * group_rows;
+  const uint first = group_first + tid / SIMD_WIDTH * TILE_ROWS, lane = tid % SIMD_WIDTH;
+  const Source<T> queries = {q + offset_of(p.q, batch, first_head, 0), p.q.at[2], p.queries,
+                             p.width};
+  const Source<T> grads = {dy + offset_of(p.y, batch, first_head, 0), p.y.at[2], p.queries,
+                           p.width};
+  const Source<T> keys = {k + offset_of(p.k, batch, key_head, 0), p.k.at[2], p.keys, p.width};
+  const Source<T> values = {v + offset_of(p.v, batch, key_head, 0), p.v.at[2], p.keys, p.width};
+  const uint begin = p.causal && !ByQuery ? group_first : 0;
+  const uint end = !ByQuery ? p.queries : p.causal ? min(p.keys, group_first + group_rows) : p.keys;
+
+  Tile<D> sum;
+  load_tile(sum, ByQuery ? queries : keys, first, lane);
+  const Operand<T, D> for_scores = as_operand<T>(sum);
+  if (Of != PASS_V) load_tile(sum, ByQuery ? grads : values, first, lane);
+  const Operand<T, D> for_slopes = as_operand<T>(sum);
+  clear(sum);
+
+  for (uint i = 0; i < (ByQuery ? 1 : p.sharing) && begin < end; ++i) {
+    Source<T> early = Of == PASS_Q ? values : Of == PASS_K ? grads : queries;
+    Source<T> late = Of == PASS_Q ? keys : Of == PASS_K ? queries : grads;
+    early.data += i * (Of == PASS_K ? p.y.at[1] : p.q.at[1]);
+    late.data += i * (Of == PASS_K ? p.q.at[1] : p.y.at[1]);
+    device const float* known =
+        statistics + (uint64_t(batch) * p.heads + first_head + i) * p.queries;
+    start_stage<S, D>(early_stage, early, begin, tid, p.threads);
+    for (uint column = begin; column < end; column += S::rows) {
+      await_stage();
+      start_stage<S, D>(late_stage, late, column, tid, p.threads);
+      Scores s, slopes;
+      clear(s);
+      clear(slopes);
+      if (Of == PASS_V) add_product<true, S::stride>(s, for_scores, early_stage, lane);
+      if (Of != PASS_V) add_product<true, S::stride>(slopes, for_slopes, early_stage, lane);
+      await_stage();
+      if (column + S::rows < end)
+        start_stage<S, D>(early_stage, early, column + S::rows, tid, p.threads);
+
+      if (Of != PASS_V) add_product<true, S::stride>(s, for_scores, late_stage, lane);
+      const Corner at = {first, column, lane};
+      finish_scores<ByQuery, T>(s, mask, batch, first_head + i, at, p);
+      EACH_ELEMENT(set, j, Scores) {
+        const real weight =
+            power_of_two(s.v[set][j] - statistic<ByQuery>(known, 0, at, set, j, p)) *
+            statistic<ByQuery>(known, 1, at, set, j, p);
+        s.v[set][j] = Of == PASS_V
+            ? weight
+            : weight * (slopes.v[set][j] - statistic<ByQuery>(known, 2, at, set, j, p));
+      }
+      add_product<false, S::stride>(sum, as_operand<T>(s), late_stage, lane);
+    }
+  }
+  EACH_ELEMENT(set, j, Tile<D>) sum.v[set][j] *= Of == PASS_V ? 1.0f : p.scale;
+  result += offset_of(p.result, batch, own_head, 0);
+  store_tile(result, p.result.at[2], ByQuery ? queries : keys, sum, first, lane);
+}
+
+// The third statistic of each query: <dy, y>.
+template <typename T>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void head_dots(
+    device const T* dy [[buffer(0)]],
+    device const T* y [[buffer(1)]],
+    device float* dots [[buffer(2)]],
+    constant HeadRowsParams& p [[buffer(3)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<T> P;
+  threadgroup float scratch[SCRATCH_FLOATS];
+  const Team team = team_of(p.rows, group, tid);
+  const HeadRow at = head_row(team, p);
+  LongSum sum = empty_sum();
+  EACH_BLOCK(block, team, P, 1) {
+    const Slot s = ordered_slot<P>(team, block, 0);
+    add_dot(sum, load<P>(dy + offset_of(p.strides[0], at), s),
+            load<P>(y + offset_of(p.strides[1], at), s));
+  }
+  const float dot = team_sum(sum, team, scratch);
+  if (team.rank == 0 && team.width > 0) dots[index_of(at, p)] = dot;
+}
+
+// variants: attention<T, D, Size> for T in floats; D in 64 128 256; Size in 1 2
+// variants: attention_backward<Of, T, D> for Of in PASS_Q PASS_K PASS_V; T in floats; D in 64 128 256
+// variants: head_dots<T> for T in floats

@@ -1,0 +1,76 @@
+// Attention scores of one tile, in units of log2.
+#pragma once
+#include "maths.h"
+#include "tile.h"
+
+#include "params/attention.h"
+
+// A tile's first row and column. Its rows are queries, or else keys.
+struct Corner {
+  uint row;
+  uint column;
+  uint lane;
+};
+
+INLINE float mask_term(device const uchar* mask, bool present) {
+  return present && *mask == 0 ? -INFINITY : 0.0f;
+}
+
+// The lowest finite numbers stay finite, so that a row of them attends evenly, as in torch.
+template <typename M>
+INLINE float mask_term(device const M* mask, bool present) {
+  const float term = load_one(mask, present);
+  return term < -1e30f && term > -INFINITY ? -1e30f : term * LOG2_E;
+}
+
+template <bool ByQuery, int C, typename M>
+INLINE void add_mask(thread Tile<C>& s,
+                     device const M* mask,
+                     Corner at,
+                     constant AttentionParams& p) {
+  EACH_ELEMENT(set, j, Tile<C>) {
+    real term = splat(0.0f);
+    IN_TILE(i, REAL_WIDTH) {
+      const uint row = at.row + tile_row(at.lane, set) + i,
+                 column = at.column + tile_column(at.lane, j);
+      const uint query = ByQuery ? row : column, key = ByQuery ? column : row;
+      const int64_t offset = query * p.mask.at[2] + key * p.mask_key_stride;
+      set_element(term, i, mask_term(mask + offset, query < p.queries && key < p.keys));
+    }
+    s.v[set][j] = term == -INFINITY ? term : s.v[set][j] + term;
+  }
+}
+
+// Turns products into scores. One that may not be attended to becomes minus infinity.
+template <bool ByQuery, typename T, int C>
+INLINE void finish_scores(thread Tile<C>& s,
+                          device const uchar* mask,
+                          uint batch,
+                          uint head,
+                          Corner at,
+                          constant AttentionParams& p) {
+  const float scale = p.scale * LOG2_E;
+  EACH_ELEMENT(set, j, Tile<C>) s.v[set][j] *= scale;
+
+  if (p.mask_kind != MASK_NONE) {
+    const int64_t offset = offset_of(p.mask, batch, head, 0);
+    if (p.mask_kind == MASK_BOOL) {
+      add_mask<ByQuery>(s, mask + offset, at, p);
+    } else if (p.mask_kind == MASK_FLOAT) {
+      add_mask<ByQuery>(s, reinterpret_cast<device const float*>(mask) + offset, at, p);
+    } else {
+      add_mask<ByQuery>(s, reinterpret_cast<device const T*>(mask) + offset, at, p);
+    }
+  }
+
+  const uint columns = ByQuery ? p.keys : p.queries;
+  const bool on_diagonal =
+      p.causal && (ByQuery ? at.column + C > at.row : at.row + TILE_ROWS > at.column);
+  if (!on_diagonal && at.column + C <= columns) return;
+  EACH_ELEMENT(set, j, Tile<C>) {
+    const uint column = at.column + tile_column(at.lane, j);
+    const real ahead = counting_from(float(int(at.row + tile_row(at.lane, set) - column)));
+    if (p.causal) s.v[set][j] = (ByQuery ? ahead : -ahead) < 0.0f ? splat(-INFINITY) : s.v[set][j];
+    if (column >= columns) s.v[set][j] = splat(-INFINITY);
+  }
+}

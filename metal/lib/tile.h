@@ -1,0 +1,105 @@
+// Matrix tiles. A SIMD group holds one in its registers, and multiplies it by a matrix that the
+// whole threadgroup has staged. Each target's matrix.h supplies the layout and these:
+//
+//   as_operand<T>(tile)                     the tile as a left operand, rounded to T or not
+//   add_product<Transposed, Stride>(c, a, b, lane)   c += a b, or a b^T
+//   across_row<Op>(x)                       combines x over the lanes that share a row
+//   start_copy, finish_copies               stage a pack, perhaps in the background
+#pragma once
+#include "team.h"
+
+// After team.h, which it builds on.
+#include "matrix.h"
+
+#define EACH_ELEMENT(set, j, tile_type) \
+  EACH(set, ROW_SETS)                   \
+    IN_TILE(j, tile_type::own)
+
+// A staged matrix of D columns. Size 2 has twice the rows of size 1.
+template <typename T, int D, int Size, int MostRows = 128>
+struct Stage {
+  enum {
+    fitting = Size * TILE_BYTES / (D * sizeof(Staged<T>)),
+    rows = fitting < LEAST_COLUMNS ? LEAST_COLUMNS
+        : fitting > MostRows       ? MostRows
+                                   : fitting,
+    stride = D + 16 / sizeof(Staged<T>), // so that a column lies in different memory banks
+    size = rows * stride,
+  };
+};
+
+// Some rows of a matrix in device memory.
+template <typename T>
+struct Source {
+  device const T* data;
+  int64_t stride;
+  uint rows;
+  uint width;
+};
+
+// Starts to stage the rows from `first` on, with zeros past the source's edges. They may be read
+// after `await_stage`.
+template <typename S, int D, typename T>
+INLINE void start_stage(
+    threadgroup Staged<T>* stage, Source<T> source, uint first, uint tid, uint threads) {
+  constexpr uint pack = PackOf<T>::size;
+  constexpr uint across = SIMD_WIDTH > 1 ? D / pack : 1;
+  for (uint row = tid / across; row < uint(S::rows); row += threads / across) {
+    const bool present = first + row < source.rows;
+    device const T* from = source.data + (present ? first + row : 0) * source.stride;
+    IN_TILE(i, D / (across * pack)) {
+      const uint column = (i * across + tid % across) * pack;
+      start_copy(stage + row * S::stride, from, column, present ? source.width : 0);
+    }
+  }
+}
+
+// Also tells that every thread has done with what it read before.
+INLINE void await_stage() {
+  finish_copies();
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+template <int C>
+INLINE void clear(thread Tile<C>& tile) {
+  EACH_ELEMENT(set, j, Tile<C>) tile.v[set][j] = splat(0.0f);
+}
+
+// One element from each row that a `real` spans; zero past the last row.
+template <typename T>
+INLINE real load_rows(device const T* column, int64_t stride, uint row, uint rows) {
+  real x = splat(0.0f);
+  IN_TILE(i, REAL_WIDTH) set_element(x, i, load_one(column + (row + i) * stride, row + i < rows));
+  return x;
+}
+
+template <typename T>
+INLINE void store_rows(device T* column, int64_t stride, uint row, uint rows, real x) {
+  IN_TILE(i, REAL_WIDTH) {
+    if (row + i < rows) store_one(column + (row + i) * stride, element(x, i));
+  }
+}
+
+// The source's rows from `first` on.
+template <int C, typename T>
+INLINE void load_tile(thread Tile<C>& tile, Source<T> source, uint first, uint lane) {
+  EACH_ELEMENT(set, j, Tile<C>) {
+    const uint column = tile_column(lane, j), rows = column < source.width ? source.rows : 0;
+    tile.v[set][j] =
+        load_rows(source.data + column, source.stride, first + tile_row(lane, set), rows);
+  }
+}
+
+// Into a matrix of this stride, with the edges of `like`.
+template <int C, typename T>
+INLINE void store_tile(device T* matrix,
+                       int64_t stride,
+                       Source<T> like,
+                       thread const Tile<C>& tile,
+                       uint first,
+                       uint lane) {
+  EACH_ELEMENT(set, j, Tile<C>) {
+    const uint column = tile_column(lane, j), rows = column < like.width ? like.rows : 0;
+    store_rows(matrix + column, stride, first + tile_row(lane, set), rows, tile.v[set][j]);
+  }
+}

@@ -1,0 +1,1 @@
+"""Finds the fastest way to run attention on this machine, and remembers it."""
