@@ -25,6 +25,9 @@ def main() -> int:
     except (ManifestError, OSError) as error:
         print(error, file=sys.stderr)
         return 1
+    if not manifest:
+        print(f"{options.path}: holds no entries", file=sys.stderr)
+        return 1
     for level in levels[1 : levels.index(options.level) + 1]:
         if found := mistakes(manifest, level):
             print("\n".join(found), file=sys.stderr)

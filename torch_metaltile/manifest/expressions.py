@@ -40,8 +40,10 @@ class Expression:
     def __init__(self, text: object) -> None:
         self.text = str(text)
         self._tree = _parse(self.text)
-        names = {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
-        self.names = names - {*FUNCTIONS, *DTYPES}
+        nodes = list(ast.walk(self._tree))
+        called = {node.func for node in nodes if isinstance(node, ast.Call)}
+        names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in called}
+        self.names = names - {*DTYPES}
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         return _value(self._tree, values)
@@ -54,7 +56,7 @@ class Expression:
 def _parse(text: str) -> ast.expr:
     try:
         tree = ast.parse(text.strip(), mode="eval").body
-    except (SyntaxError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(f"{text!r} is not an expression") from None
     for node in ast.walk(tree):
         known_call = isinstance(node, ast.Call) and getattr(node.func, "id", "") in FUNCTIONS

@@ -31,20 +31,32 @@ class ManifestError(ValueError):
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"duplicate key {key.value!r}", key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_keys(node, "", "")
+        return super().construct_document(node)
 
 
-# YAML 1.1 would read 1e-6 as text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+[eE][-+]?\d+$"), None)
+# YAML 1.1 would read 1e-6 and 1.5e3 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None
+)
+
+
+def _check_keys(node: yaml.Node, entry: str, path: str) -> None:
+    """Refuses a duplicate key, of which YAML parsers silently keep the last."""
+    if isinstance(node, yaml.SequenceNode):
+        for i, item in enumerate(node.value):
+            _check_keys(item, entry, f"{path}[{i}]")
+    elif isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            name = str(key.value)
+            place = (entry, f"{path}.{name}".strip(".")) if entry else (name, "")
+            if name in lines:
+                problem = [*filter(None, place), f"duplicate key, first on line {lines[name]}"]
+                raise yaml.MarkedYAMLError(None, None, ": ".join(problem), key.start_mark)
+            lines[name] = key.start_mark.line + 1
+            _check_keys(value, *place)
 
 
 def _mistake(path: str, problem: str) -> ManifestError:
@@ -93,7 +105,7 @@ def _convert(kind: Any, value: Any, path: str) -> Any:
 
 def _instance(kind: Any, given: dict[str, Any], path: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    for name in given.keys() - fields.keys():
+    for name in (name for name in given if name not in fields):
         raise _unknown(f"{path}.{name}", name, fields)
     for name, field in fields.items():
         if name not in given and field.default is field.default_factory is dataclasses.MISSING:
@@ -119,6 +131,25 @@ def _expressions(entry: Entry) -> Iterator[tuple[str, Expression]]:
     for pair in entry.tolerance.roundings.items():
         yield from (("tolerance.roundings", expression) for expression in pair)
     yield from (("bytes", entry.bytes), ("flops", entry.flops))
+
+
+def _check_sizes(entry: Entry) -> None:
+    for name, dim in entry.dims.items():
+        if min(dim.edges, default=-1) < 0:
+            raise _mistake(f"dims.{name}.edges", "must give sizes, none of them negative")
+    for group in ("inputs", "outputs"):
+        for name, spec in getattr(entry, group).items():
+            if not spec.dtypes:
+                raise _mistake(f"{group}.{name}.dtypes", "must not be empty")
+            if spec.values is not None and len(spec.values) != 2:
+                raise _mistake(f"{group}.{name}.values", "must be [low, high]")
+            if spec.order and sorted(spec.order) != list(range(len(spec.shape))):
+                raise _mistake(f"{group}.{name}.order", "must name each axis once, from 0")
+    for i, workload in enumerate(entry.workloads):
+        if not workload.dtypes or not all(workload.dtypes):
+            raise _mistake(f"workloads[{i}].dtypes", "must not be empty")
+        if min(workload.dims.values(), default=0) < 0:
+            raise _mistake(f"workloads[{i}].dims", "must not be negative")
 
 
 def _check_names(entry: Entry) -> None:
@@ -172,6 +203,7 @@ def _entry(fields: dict[str, Any], origin: dict[str, str]) -> Entry:
     for name in origin.keys() & fields.keys():
         raise _mistake(name, "comes from the file and the entry's key, and cannot be set")
     entry: Entry = _instance(Entry, fields | origin, "")
+    _check_sizes(entry)
     _check_names(entry)
     return entry
 
@@ -187,6 +219,10 @@ def load_file(path: Path, shown: str | None = None) -> list[Entry]:
         raise ManifestError(f"{file}{line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ManifestError(f"{file}: is not UTF-8 text: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ManifestError(f"{file}: holds itself, or is nested too deeply") from None
+    except ValueError as error:
+        raise ManifestError(f"{file}: has a value that YAML cannot read: {error}") from None
     if not isinstance(document, dict):
         raise ManifestError(f"{file}: must map the name of each op to its entry")
     written: dict[str, dict[str, Any]] = {}
