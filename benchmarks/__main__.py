@@ -15,6 +15,8 @@ from . import rivals
 from .results import Results, ResultsError, comparison
 from .suite import Suite
 
+LONGEST_TIMEOUT = 1_000_000  # seconds; the system counts them in 32-bit milliseconds
+
 
 def parser_of_options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
@@ -55,12 +57,18 @@ def main() -> int:
     if options.list:
         print("\n".join(case.id for case in cases))
         return 0
-    if options.rounds < 1 or options.timeout <= 0:
-        parser.error("--rounds and --timeout must be positive")
+    if options.rounds < 1 or not 0 < options.timeout <= LONGEST_TIMEOUT:
+        parser.error(f"--rounds must be positive, and --timeout from 0 to {LONGEST_TIMEOUT}")
     now = datetime.datetime.now().astimezone()
     path = options.out or Path(f"build/benchmarks/{options.device}-{now:%Y%m%d-%H%M%S}.json")
-    if path.is_dir() or (path.exists() and not options.force):
+    if path.is_dir():
+        parser.error(f"{path} is a folder; --out takes the name of a file")
+    if path.exists() and not options.force:
         parser.error(f"{path} exists; name another file, or replace it with --force")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{path} cannot be written: {error}")
 
     if "compile" in options.rivals:
         # Imported once, before the processes fork, and without starting CUDA, which cannot fork.

@@ -1,6 +1,7 @@
-"""Result files. docs/benchmarks/index.md describes the format."""
+"""Result files: writing, reading and comparing them."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,14 +34,46 @@ class Results:
     def load(cls, path: Path) -> "Results":
         try:
             data = json.loads(path.read_bytes())
-            version = data["format"]
-            if version == FORMAT:
-                results = cls(dict(data["run"]), dict(data["rows"]))
-                results.run["hardware"], [median(row, "ours") for row in results.rows.values()]
-                return results
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ResultsError(f"{path} is not a benchmark result file: {error!r}") from None
-        raise ResultsError(f"{path} has format {version!r}, and this version reads format {FORMAT}")
+            _require(isinstance(data, dict) and "format" in data, "it has no format number")
+            if data["format"] == FORMAT:
+                _check(data.get("run"), data.get("rows"))
+                return cls(data["run"], data["rows"])
+        except OSError as error:
+            raise ResultsError(f"{path} cannot be read: {error.strerror}") from None
+        except ValueError as error:
+            raise ResultsError(f"{path} is not a benchmark result file: {error}") from None
+        raise ResultsError(
+            f"{path} has format {data['format']!r}, and this version reads format {FORMAT}"
+        )
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+def _is_timing(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 3 and all(_is_amount(t) and t for t in value)
+
+
+def _check(run: Any, rows: Any) -> None:
+    _require(isinstance(run, dict) and isinstance(run.get("hardware"), str), "it has no hardware")
+    _require(isinstance(run.get("versions", {}), dict), "versions must be a mapping")
+    _require(isinstance(rows, dict), "it has no rows")
+    for id_, row in rows.items():
+        _require(isinstance(row, dict), f"{id_} must be a mapping")
+        for name in ("microseconds", "peak_bytes", "failed_rivals"):
+            _require(isinstance(row.get(name, {}), dict), f"{id_}: {name} must be a mapping")
+        times = row.get("microseconds", {})
+        _require("ours" in times or "error" in row, f"{id_} has neither our time nor an error")
+        _require(all(map(_is_timing, times.values())), f"{id_}: a time must be 3 positive numbers")
+        sizes = [row.get(name) for name in ("bytes", "flops", "output_bytes")]
+        for size in (*sizes, *row.get("peak_bytes", {}).values()):
+            _require(size is None or _is_amount(size), f"{id_}: {size!r} is not a size")
 
 
 def median(row: dict[str, Any], rival: str) -> float | None:
@@ -79,6 +112,8 @@ def comparison(old: Results, new: Results) -> list[str]:
         f"{name}: {r.run['hardware']}, commit {r.run.get('commit')}"
         for name, r in (("old", old), ("new", new))
     ]
+    if any(r.run.get("simulated") for r in (old, new)):
+        lines.append("Simulated times say nothing about real hardware.")
     width = max(map(len, old.rows | new.rows), default=0)
     for id_ in old.rows | new.rows:
         before, after = old.rows.get(id_), new.rows.get(id_)

@@ -38,24 +38,30 @@ def _cells(case: Case, device: str) -> list[str]:
 
 def run(device: str, entries: Sequence[Entry]) -> int:
     console = Console(highlight=False)
+    phases = {
+        title: [c for e in entries for c in e.cases() if c.label.startswith(f"{label}/")]
+        for label, title in PHASES.items()
+    }
+    if not any(phases.values()):
+        console.print("The demo has no case for these ops. The `check` command tests every op.")
+        return 1
     simulated = machine.is_simulated(device)
     console.print(f"torch-metaltile on {device} ({machine.describe(device)})")
     if simulated:
         console.print("Times are simulated, on fewer tokens, and say nothing about a real GPU.")
     failures = []
-    for label, title in PHASES.items():
+    for title, cases in phases.items():
         numbers = ("ours, us", "eager, us", "speed-up", "launches")
         table = Table(
             title, *(Column(n, justify="right") for n in numbers), "result", box=box.SIMPLE_HEAD
         )
-        cases = [c for entry in entries for c in entry.cases() if c.label.startswith(f"{label}/")]
         with console.status(title):
-            for case in cases:
+            for case in (c for c in cases if c.runs_on(device)):
                 try:
                     table.add_row(
                         case.entry.name, *_cells(case.capped() if simulated else case, device)
                     )
-                except (AssertionError, RuntimeError, SyntaxError) as error:
+                except Exception as error:
                     table.add_row(case.entry.name, "", "", "", "", "[red]FAILED[/]")
                     failures.append(f"{case.id}: {error}")
         console.print(table)
