@@ -1,0 +1,48 @@
+"""The generated files of a checkout: what they should be, and writing them."""
+
+from pathlib import Path
+
+from torch_metaltile.manifest.loader import entries
+from torch_metaltile.manifest.model import Entry
+
+from . import api, timings
+from .markdown import MARK
+from .rows import Row, gather
+
+
+class Site:
+    def __init__(self, root: Path) -> None:
+        self.root, self.docs = root, root / "docs"
+        families: dict[str, list[Entry]] = {}
+        for entry in sorted(entries().values(), key=lambda entry: entry.family):
+            families.setdefault(entry.family, []).append(entry)
+        results = gather(root / "benchmarks" / "results", entries())
+        self.pages = {self.docs / name: text for name, text in api.pages(families).items()}
+        self.charts: dict[Path, tuple[str, list[Row]]] = {}
+        for family in {**families, **results}:
+            found, folder = results.get(family, {}), self.docs / "benchmarks"
+            self.pages[folder / f"{family}.md"] = timings.family_page(family, found)
+            for hardware, name in timings.chart_paths(family, list(found)).items():
+                if any(row.ratios for row in found[hardware]):
+                    self.charts[folder / name] = f"{family} on {hardware}", found[hardware]
+
+    def leftovers(self) -> list[Path]:
+        """Generated once, but no longer."""
+        pages = (path for path in self.docs.glob("*/*.md") if MARK in read(path))
+        charts = self.docs.glob("benchmarks/charts/*.png")
+        return sorted({*pages, *charts} - {*self.pages, *self.charts})
+
+    def write(self) -> None:
+        for path in self.leftovers():
+            path.unlink()
+        for path, text in self.pages.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8", newline="\n")
+        for path, (title, rows) in self.charts.items():
+            from .charts import draw  # checking needs no matplotlib
+
+            draw(title, rows, path)
+
+
+def read(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace")
