@@ -82,7 +82,7 @@ def limits(case: Case, arguments: Arguments, device: str) -> dict[str, Call]:
 def measure(case: Case, device: str, wanted: Collection[str], rounds: int) -> dict[str, Any]:
     """The measured fields of a result row."""
     if machine.is_simulated(device):
-        case, wanted = case.capped(), set(wanted) - {"compile", "mlx"}
+        case, wanted = case.capped(), set(wanted) & {"eager", "copy", "add"}
     entry, arguments = case.entry, build(case, device)
     check_answer(case, arguments, device)
 

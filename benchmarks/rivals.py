@@ -2,19 +2,49 @@
 
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_metaltile.manifest.model import Case
+from torch_metaltile.ops.xsa import repeated
 
 Function = Callable[..., Any]
 
 
+def _compiled(function: Function) -> Function:
+    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), dynamic=False)
+
+
 def compiled(case: Case, device: str) -> Function | None:
     torch.compiler.reset()
-    eager = case.entry.function("eager")
-    return torch.compile(lambda *args, **kwargs: eager(*args, **kwargs), dynamic=False)
+    return _compiled(case.entry.function("eager"))
+
+
+def matmuls(case: Case, device: str) -> Function | None:
+    """Exclusive self-attention with explicit matrix products, where eager uses SDPA."""
+    return case.entry.function("reference") if case.entry.name == "xsa" else None
+
+
+def compiled_matmuls(case: Case, device: str) -> Function | None:
+    function = matmuls(case, device)
+    return function and _compiled(function)
+
+
+def sdpa_backend(backend: SDPBackend, case: Case, device: str) -> Function | None:
+    if case.entry.family != "attention" or device != "cuda":
+        return None
+
+    def call(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if backend == SDPBackend.EFFICIENT_ATTENTION:  # which has no grouped queries
+            k, v = repeated(k, q), repeated(v, q)
+        with sdpa_kernel(backend):
+            return case.entry.function("eager")(q, k, v, *args, **kwargs)
+
+    return call
 
 
 def liger(case: Case, device: str) -> Function | None:
@@ -78,5 +108,14 @@ def eager(case: Case, device: str) -> Function | None:
     return case.entry.function("eager")
 
 
-FUNCTIONS = {"eager": eager, "compile": compiled, "liger": liger}
+FUNCTIONS: dict[str, Callable[[Case, str], Function | None]] = {
+    "eager": eager,
+    "compile": compiled,
+    "liger": liger,
+    "matmuls": matmuls,
+    "matmuls-compile": compiled_matmuls,
+    "flash": partial(sdpa_backend, SDPBackend.FLASH_ATTENTION),
+    "efficient": partial(sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
+    "cudnn": partial(sdpa_backend, SDPBackend.CUDNN_ATTENTION),
+}
 NAMES = [*FUNCTIONS, "mlx", "copy", "add"]

@@ -3,18 +3,11 @@
 
 #include "params/rope.h"
 
-// One pack of a head from `column` on, after the head's norm if it has one.
-template <typename P, typename Y, typename X, typename W>
-INLINE P load_head(device const X* x,
-                   device const W* weight,
-                   uint column,
-                   Slot s,
-                   float scale,
-                   constant RopeParams& p) {
-  const P value = load<P>(x + column, s);
-  if (!p.normalise) return value;
-  const P w = load_weight<P>(weight + column, s, p.norm);
-  return rounded<Y>(normalised<X>(value, scale, p.norm) * w);
+// A pack of a head from `column` on, after the head's norm.
+template <typename X, typename Y, typename P, typename W>
+INLINE P after_norm(
+    P x, device const W* weight, uint column, Slot s, float scale, constant NormOptions& norm) {
+  return rounded<Y>(normalised<X>(x, scale, norm) * load_weight<P>(weight + column, s, norm));
 }
 
 // With a head's rotating channels cut in halves: y1 = x1 cos1 - x2 sin1, y2 = x2 cos2 + x1 sin2.
@@ -63,18 +56,23 @@ template <typename X, typename W, typename Y>
   const float sign = p.backward ? -1.0f : 1.0f;
   EACH_BLOCK(block, rotating, P, 1) {
     const Slot s = slot<P>(rotating, block, 0);
-    const P x1 = load_head<P, Y>(x, weight, 0, s, scale, p);
-    const P x2 = load_head<P, Y>(x, weight, p.pairs, s, scale, p);
+    P x1 = load<P>(x, s), x2 = load<P>(x + p.pairs, s);
     const P cos1 = load<P>(cosines, s), cos2 = load<P>(cosines + p.pairs, s);
     const P sin1 = load<P>(sines + (p.backward ? p.pairs : 0), s) * -sign;
     const P sin2 = load<P>(sines + (p.backward ? 0 : p.pairs), s) * sign;
+    if (p.normalise) {
+      x1 = after_norm<X, Y>(x1, weight, 0, s, scale, p.norm);
+      x2 = after_norm<X, Y>(x2, weight, p.pairs, s, scale, p.norm);
+    }
     store(y, s, mad(x2, sin1, x1 * cos1));
     store(y + p.pairs, s, mad(x1, sin2, x2 * cos2));
   }
   const Team passing = with_width(team, team.width - 2 * p.pairs);
   EACH_BLOCK(block, passing, P, 1) {
     const Slot s = slot<P>(passing, block, 0);
-    store(y + 2 * p.pairs, s, load_head<P, Y>(x, weight, 2 * p.pairs, s, scale, p));
+    P rest = load<P>(x + 2 * p.pairs, s);
+    if (p.normalise) rest = after_norm<X, Y>(rest, weight, 2 * p.pairs, s, scale, p.norm);
+    store(y + 2 * p.pairs, s, rest);
   }
 }
 

@@ -5,7 +5,9 @@ import sys
 
 from .cli import check, demo
 from .machine import devices
+from .manifest.expressions import FLOATS
 from .manifest.loader import select
+from .tuning import tuner
 
 
 def main() -> int:
@@ -13,13 +15,17 @@ def main() -> int:
     parser.add_argument(
         "command",
         nargs="?",
-        choices=["demo", "check"],
+        choices=["demo", "check", "tune"],
         default="demo",
-        help="check: test every op on each device, and print a report for a bug",
+        help="check: test every op on each device, and print a report for a bug. "
+        "tune: time the routes of attention, and store the winners",
     )
     parser.add_argument("--device", choices=devices(), help="use this device alone")
     parser.add_argument("--op", action="append", help="only this op; may be repeated")
+    parser.add_argument("--dtype", action="append", choices=FLOATS, help="tune: only this dtype")
     options = parser.parse_args()
+    if options.command == "tune":
+        return tuner.run(options.device or devices()[0], options.dtype or FLOATS, (64, 128, 256))
     try:
         selected = select(options.op)
     except ValueError as error:

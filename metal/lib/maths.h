@@ -52,7 +52,7 @@ INLINE real sigmoid(real x) {
 // From exp(-abs(x)), which cannot overflow.
 INLINE real sigmoid_slope(real x) {
   const real e = precise::exp(-fabs(x));
-  const real r = fast::divide(1.0f, 1.0f + e);
+  const real r = reciprocal(1.0f + e);
   return e * r * r;
 }
 
@@ -127,7 +127,7 @@ INLINE real erf(real x) {
 // where 1 + erf(x / sqrt(2)) cancels.
 INLINE real normal_cdf(real x) {
   const real a = min(fabs(x), splat(14.0f));
-  const real t = fast::divide(1.0f, fma(a, 0.3f, 1.0f));
+  const real t = reciprocal(fma(a, 0.3f, 1.0f));
   const real ratio =
       polynomial(t, 0.119643869f, 0.120473867f, 0.102157027f, 0.118777863f, -0.0282410918f,
                  0.165859536f, -0.1185741f, 0.0154197653f, 0.00448330846f);

@@ -28,16 +28,24 @@ INLINE void add_mask(thread Tile<C>& s,
                      device const M* mask,
                      Corner at,
                      constant AttentionParams& p) {
-  EACH_ELEMENT(set, j, Tile<C>) {
-    real term = splat(0.0f);
-    IN_TILE(i, REAL_WIDTH) {
-      const uint row = at.row + tile_row(at.lane, set) + i,
-                 column = at.column + tile_column(at.lane, j);
-      const uint query = ByQuery ? row : column, key = ByQuery ? column : row;
-      const int64_t offset = query * p.mask.at[2] + key * p.mask_key_stride;
-      set_element(term, i, mask_term(mask + offset, query < p.queries && key < p.keys));
+  const int64_t row_stride = ByQuery ? p.mask.at[2] : p.mask_key_stride;
+  const int64_t column_stride = ByQuery ? p.mask_key_stride : p.mask.at[2];
+  const uint rows = ByQuery ? p.queries : p.keys, columns = ByQuery ? p.keys : p.queries;
+  EACH(set, ROW_SETS) {
+    const uint row = at.row + tile_row(at.lane, set);
+    uint column = at.column + tile_column(at.lane, 0);
+    // Stepped along, since the compiler would keep every element's offset in a register.
+    device const M* own = mask + row * row_stride + column * column_stride;
+    IN_TILE(j, Tile<C>::own) {
+      real term = splat(0.0f);
+      IN_TILE(i, REAL_WIDTH) {
+        set_element(term, i, mask_term(own + i * row_stride, row + i < rows && column < columns));
+      }
+      s.v[set][j] = term == -INFINITY ? term : s.v[set][j] + term;
+      const uint step = tile_column(0, j + 1) - tile_column(0, j);
+      column += step;
+      own += step * column_stride;
     }
-    s.v[set][j] = term == -INFINITY ? term : s.v[set][j] + term;
   }
 }
 

@@ -169,7 +169,7 @@ def _check_names(entry: Entry) -> None:
         among(f"inputs.{name}.dtypes", spec.dtypes, DTYPES)
     for i, rule in enumerate(entry.rules):
         among(f"rules[{i}].broken_by", rule.broken_by, [*entry.dims, *entry.params, *entry.inputs])
-    among("selects", entry.selects, [*entry.dims, *entry.params])
+    among("selects", entry.selects, [*entry.dims, *entry.params, *variables])
     among("autocast", entry.autocast, entry.inputs)
     among("independent", filter(None, [entry.independent]), entry.dims)
     if isinstance(entry.tolerance.terms, list):

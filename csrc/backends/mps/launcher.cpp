@@ -1,5 +1,4 @@
 // The MPS backend: encodes into torch's current stream. docs/apple.md has the rules that it keeps.
-#include <algorithm>
 #include <mutex>
 #include <unordered_map>
 
@@ -45,16 +44,15 @@ class MpsBackend : public Backend {
     const char* name = dispatch.variant.name;
     const uint64_t threads = dispatch.groups * dispatch.threads;
     TORCH_CHECK(threads <= UINT32_MAX, name, ": Metal cannot run ", threads, " threads at once");
+    // A slot left unbound would keep the previous op's buffer, so an output fills the unused ones.
+    const at::TensorBase* stand_in = nullptr;
     for (size_t i = 0; i < dispatch.buffers.size(); ++i) {
+      if (!has_buffer(dispatch.buffers[i]) || !std::isupper(dispatch.variant.buffers[i])) continue;
+      stand_in = &dispatch.buffers[i];
       // Gives a copy-on-write tensor its own memory, which may not happen inside the block.
-      if (has_buffer(dispatch.buffers[i]) && std::isupper(dispatch.variant.buffers[i])) {
-        dispatch.buffers[i].storage().mutable_data();
-      }
+      stand_in->storage().mutable_data();
     }
-    // A slot left unbound would keep the previous op's buffer.
-    const auto* stand_in =
-        std::find_if(dispatch.buffers.begin(), dispatch.buffers.end(), has_buffer);
-    TORCH_INTERNAL_ASSERT(stand_in != dispatch.buffers.end());
+    if (!stand_in) return;
 
     // Held through the launch, since the function object stores the encoder.
     std::lock_guard lock(mutex_);

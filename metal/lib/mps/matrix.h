@@ -52,10 +52,10 @@ INLINE void start_copy(threadgroup T* target, device const T* row, uint column, 
 INLINE void finish_copies() {}
 
 INLINE Fragment fragment_of(float first, float second) {
-  Fragment fragment = Fragment(0.0f);
-  fragment.thread_elements()[0] = first;
-  fragment.thread_elements()[1] = second;
-  return fragment;
+  Fragment made = Fragment(0.0f);
+  made.thread_elements()[0] = first;
+  made.thread_elements()[1] = second;
+  return made;
 }
 
 template <bool Transposed, int Stride, typename T, int N, int K>
