@@ -15,5 +15,8 @@ from .ops.norm import *
 from .ops.rope import *
 from .ops.unary import *
 from .ops.xsa import *
+from .patching import PatchWarning as PatchWarning
+from .patching import patch as patch
+from .patching import unpatch as unpatch
 
 __version__ = "0.1.0"
