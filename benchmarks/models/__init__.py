@@ -1,0 +1,1 @@
+"""Whole models, patched and stock."""

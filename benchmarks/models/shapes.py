@@ -1,0 +1,66 @@
+"""The models that are measured. Only SmolLM2 is downloaded; the others have random weights."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "eos_token_id": None, "pad_token_id": 0}
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "smollm2-135m": ("LlamaConfig", {"eos_token_id": None, "pad_token_id": 0}),
+    "qwen3-0.6b": (
+        "Qwen3Config",
+        _QWEN3
+        | {
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3-30b-a3b-8-layers": (
+        "Qwen3MoeConfig",
+        _QWEN3
+        | {
+            "hidden_size": 2048,
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "num_hidden_layers": 8,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+        },
+    ),
+}
+_TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "head_dim": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def build(shape: str, device: str, tiny: bool) -> Any:
+    """In bfloat16, in evaluation mode."""
+    automatic = transformers.AutoModelForCausalLM
+    if shape == "smollm2-135m" and not tiny:
+        return automatic.from_pretrained(SMOLLM2, dtype=torch.bfloat16).to(device)
+    name, sizes = SHAPES[shape]
+    config = getattr(transformers, name)(**(sizes | _TINY if tiny else sizes))
+    torch.manual_seed(0)
+    with torch.device(device):
+        return automatic.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def twin(model: Any) -> Any:
+    """Other modules around the same weights."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
