@@ -1,0 +1,56 @@
+"""The backend of `torch.compile(model, backend="metaltile")`. Importing it imports Dynamo."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch.fx import GraphModule
+
+from .fuse import fuse
+from .report import Report
+
+__all__ = ["Report", "backend"]
+
+log = logging.getLogger(__name__)
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Puts our ops into a graph that Dynamo captured, before autograd is traced.
+
+    `options["report"]` is a `Report` to add to. With `options["inductor"]`, Inductor compiles the
+    result, and gets `mode` and the other options.
+    """
+    rest = dict(options or {})
+    inductor, report = rest.pop("inductor", False), rest.pop("report", Report())
+    if not isinstance(report, Report):
+        raise TypeError(f"metaltile: the option 'report' must be a Report, but is {report!r}")
+    if not inductor and (rest or mode):
+        raise ValueError(
+            "metaltile: a mode, or options other than 'inductor' and 'report', need"
+            f" options={{'inductor': True}}, but got {sorted(rest) or mode!r}"
+        )
+    # Inductor merges a lone cast into its neighbours, which it cannot do with an op of ours.
+    found = fuse(module, lone_casts=not inductor)
+    compiled: Any = module.forward
+    if inductor:
+        from torch import _inductor
+
+        settings = _inductor.list_mode_options(mode) if mode else {}
+        compiled = _inductor.compile(module, example_inputs, settings | rest)
+    # Only now, since Inductor may have Dynamo start again.
+    report.add(found)
+    log.info("%s", found)
+    return compiled
+
+
+# A checkout that is not installed has no entry point.
+if "metaltile" not in torch.compiler.list_backends(exclude_tags=()):
+    torch._dynamo.register_backend(backend, name="metaltile")  # type: ignore[arg-type]

@@ -1,0 +1,205 @@
+"""Reading Dynamo's nodes: one form for all the spellings of an operation.
+
+Torch's pattern matchers compare call targets and constants literally, and before autograd an
+operation has many spellings. So patterns are functions over `operands`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_or_false
+from torch.multiprocessing.reductions import StorageWeakRef
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+DEVICES = ("cpu", "cuda", "mps")
+
+
+def relayout(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """`x`, with its dimensions in this order in memory."""
+    return x.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+
+
+def _one(input: Any) -> tuple[Any, ...]:
+    return (input,)
+
+
+def _two(input: Any, other: Any) -> tuple[Any, ...]:
+    return input, other
+
+
+def _first(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+    return (input,)
+
+
+def _reduction(
+    input: Any, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False
+) -> tuple[Any, ...]:
+    return input, axis if dim is None else dim, keepdim or keepdims
+
+
+def _loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: Any = 0.0,
+) -> tuple[Any, ...] | None:
+    plain = (weight, size_average, reduce) == (None, None, None) and number(label_smoothing) == 0
+    return (input, target, ignore_index, reduction) if plain else None
+
+
+# Each kind: its other names, and its operands. A call with more arguments (`alpha`, `out`,
+# `dtype`, `rounding_mode`) does not bind, and so is not of that kind.
+KINDS: dict[str, tuple[str, Callable[..., tuple[Any, ...] | None]]] = {
+    "add": ("", _two),
+    "mul": ("multiply", _two),
+    "div": ("divide truediv true_divide", _two),
+    "matmul": ("mm", _two),
+    "pow": ("", lambda input, exponent: (input, exponent)),
+    "square": ("", _one),
+    "sqrt": ("", _one),
+    "rsqrt": ("", _one),
+    "neg": ("negative", _one),
+    "sigmoid": ("", _one),
+    "silu": ("", lambda input, inplace=False: None if inplace else (input,)),
+    "gelu": ("", lambda input, approximate="none": (input, approximate)),
+    "mean": ("", _reduction),
+    "sum": ("", _reduction),
+    "cat": ("concat concatenate", lambda tensors, dim=0: (tensors, dim)),
+    "linear": ("", lambda input, weight, bias=None: None if bias else (input, weight)),
+    "rms_norm": (
+        "",
+        lambda input, normalized_shape, weight=None, eps=None: (
+            (input, weight, eps) if len(normalized_shape) == 1 else None
+        ),
+    ),
+    "cross_entropy": ("", _loss),
+    "to": ("float half bfloat16 type type_as contiguous", _first),
+    "reshape": ("view flatten", _first),
+    "transpose": ("", lambda input, dim0, dim1: (input, dim0, dim1)),
+    "unsqueeze": ("", _first),
+    "narrow": ("", _first),
+    "split": ("chunk", _first),
+    "getitem": ("", _two),
+}
+# These move data at most. One that has other users can stay beside a fused op.
+MOVES = ("to", "reshape", "transpose", "unsqueeze", "narrow", "split", "getitem")
+
+_METHODS = {name: kind for kind, (names, _) in KINDS.items() for name in (kind, *names.split())}
+_TARGETS: dict[Any, str] = {
+    **_METHODS,
+    **{
+        getattr(owner, name): kind
+        for name, kind in _METHODS.items()
+        for owner in (torch, Tensor, F, operator)
+        if callable(getattr(owner, name, None))
+    },
+    relayout: "to",
+}
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or symbol that Dynamo computed for a node. A constant is itself."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_plain(node: Any) -> bool:
+    """A strided tensor on a device of ours: no subclass, and under no `torch.func` transform."""
+    x = value(node)
+    return type(x) is FakeTensor and x.layout == torch.strided and x.device.type in DEVICES
+
+
+def is_data(node: Any) -> bool:
+    return is_plain(node) and value(node).dtype in FLOATS
+
+
+def dtype(node: Node) -> torch.dtype:
+    return value(node).dtype
+
+
+def storage(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(value(node).untyped_storage())
+
+
+def kind(node: Any) -> str | None:
+    called = isinstance(node, Node) and node.op in ("call_function", "call_method")
+    return _TARGETS.get(node.target) if called else None
+
+
+def operands(node: Any, wanted: str) -> tuple[Any, ...] | None:
+    """The operands, if `node` is of this kind and computes data that our ops support."""
+    if kind(node) != wanted or not (wanted == "split" or is_data(node)):
+        return None
+    try:
+        return KINDS[wanted][1](*node.args, **node.kwargs)
+    except TypeError:
+        return None
+
+
+def cast_from(node: Any) -> Node | None:
+    """What `node` converts, if it changes no more than the dtype and the layout."""
+    found = operands(node, "to")
+    if found and is_data(found[0]) and value(found[0]).device == value(node).device:
+        return found[0]
+    return None
+
+
+def uncopied(node: Any) -> Any:
+    """`node`, before any casts to the dtype that it had already."""
+    while (source := cast_from(node)) and dtype(source) == dtype(node):
+        node = source
+    return node
+
+
+def unwidened(node: Any) -> Any:
+    """`node`, before any casts that keep every value."""
+    while (source := cast_from(node)) and dtype(node) in (dtype(source), torch.float32):
+        node = source
+    return node
+
+
+def made_by(node: Any, wanted: str) -> tuple[Any, ...] | None:
+    """Like `operands`, but sees through casts that change nothing."""
+    return operands(uncopied(node), wanted)
+
+
+def both_ways(pair: tuple[Any, ...] | None) -> list[tuple[Any, ...]]:
+    return [pair, pair[::-1]] if pair else []
+
+
+def factors(node: Any) -> list[tuple[Any, ...]]:
+    """The two tensors of a product, in each order."""
+    return [pair for pair in both_ways(made_by(node, "mul")) if all(map(is_data, pair))]
+
+
+def number(argument: Any) -> float | None:
+    """A Python number. A symbolic one is fixed by a guard, unless it depends on tensor data."""
+    x = value(argument)
+    try:
+        if isinstance(x, int | torch.SymInt):
+            return int(x)
+        return float(x) if isinstance(x, float | torch.SymFloat) else None
+    except GuardOnDataDependentSymNode:
+        return None
+
+
+def equal(a: Any, b: Any) -> bool:
+    """For sizes, or tuples of them, that may be symbolic."""
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(equal, a, b))
+    return guard_or_false(a == b)
+
+
+def is_axis(dim: Any, node: Node, from_end: int) -> bool:
+    if isinstance(dim, list | tuple) and len(dim) == 1:
+        dim = dim[0]
+    return isinstance(dim, int) and dim in (from_end, value(node).dim() + from_end)

@@ -1,0 +1,114 @@
+"""Patterns: RMS norms, and the residual add before one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .nodes import (
+    both_ways,
+    cast_from,
+    dtype,
+    equal,
+    factors,
+    is_axis,
+    is_data,
+    made_by,
+    number,
+    operands,
+    uncopied,
+    unwidened,
+    value,
+)
+from .rewrite import Match, fused
+
+
+def rms_norm(node: Node) -> Iterator[Match]:
+    """`x * rsqrt(mean(x^2) + eps)` in float32, with or without a weight and a last cast."""
+    product = node
+    if source := cast_from(node):
+        product = uncopied(source)
+        # Only a cast down from float32 can be the op's own rounding.
+        if dtype(source) != torch.float32 or dtype(node) == torch.float32:
+            return
+    for x, weight, eps, offset, rounding in _forms(product):
+        options = {"weight_offset": offset, "rounding": rounding, "out_dtype": dtype(node)}
+        yield Match({node: fused("rms_norm", x, weight, eps, **options)})
+
+
+def add_rms_norm(node: Node) -> Iterator[Match]:
+    """An `rms_norm` of a sum."""
+    if node.meta.get("metaltile") != "rms_norm":
+        return
+    x, weight, eps = node.args
+    total = uncopied(x)
+    terms = operands(total, "add")
+    if not terms or not all(is_data(t) and equal(value(t).shape, value(x).shape) for t in terms):
+        return
+    from_float = all(dtype(term) == torch.float32 for term in terms)
+    if from_float and dtype(node) == torch.float16 and weight and not node.kwargs["weight_offset"]:
+        both = fused("add_rms_norm_f16norm", *terms, weight, eps)
+    else:
+        both = fused("add_rms_norm", *terms, weight, eps, **node.kwargs)
+    yield Match({total: both.result(0), node: both.result(1)})
+
+
+def _forms(node: Node) -> Iterator[tuple[Node, Any, float, float, str]]:
+    """`(x, weight, eps, weight_offset, rounding)`. "gemma" also rounds a sum before the norm."""
+    for scaled, scale in factors(node):
+        normed = unwidened(scaled)
+        rounded_to = dtype(normed)
+        found = _normalised(uncopied(cast_from(normed) or normed))
+        if found and found[1] is None and equal(value(scale).shape, value(found[0]).shape[-1:]):
+            x, _, eps = found
+            weight, offset = _weight(scale)
+            if rounded_to == torch.float32:
+                yield x, weight, eps, offset, "gemma"
+            elif rounded_to == dtype(x) and _rounds_once(normed):
+                yield x, weight, eps, offset, "llama"
+    if found := _normalised(node):
+        x, scale, eps = found
+        weight, offset = _weight(scale)
+        yield x, weight, eps, offset, "gemma"
+
+
+def _rounds_once(node: Node) -> bool:
+    source = cast_from(node)
+    return source is None or dtype(source) == torch.float32
+
+
+def _weight(node: Any) -> tuple[Any, float]:
+    # A sum in 16 bits is rounded, which the op's offset is not.
+    node = unwidened(node)
+    for weight, offset in both_ways(operands(node, "add")):
+        if dtype(node) == torch.float32 and is_data(weight) and isinstance(offset, int | float):
+            return unwidened(weight), float(offset)
+    return node, 0.0
+
+
+def _normalised(node: Node) -> tuple[Node, Any, float] | None:
+    """`(x, weight, eps)`, where only torch's own op has a weight."""
+    if found := operands(node, "rms_norm"):
+        x, weight, eps = found
+        eps = torch.finfo(torch.float32).eps if eps is None else number(eps)
+        return None if eps is None else (unwidened(x), weight, eps)
+    forms = [(x, made_by(r, "rsqrt")) for x, r in both_ways(operands(node, "mul"))]
+    if quotient := operands(node, "div"):
+        forms.append((quotient[0], made_by(quotient[1], "sqrt")))
+    for x, root in forms:
+        for mean, eps in both_ways(made_by(root[0], "add") if root else None):
+            if _is_mean_square(mean, unwidened(x)) and (eps := number(eps)) is not None:
+                return unwidened(x), None, float(eps)
+    return None
+
+
+def _is_mean_square(node: Any, x: Any) -> bool:
+    mean = made_by(node, "mean")
+    if not mean or not is_axis(mean[1], mean[0], -1) or not mean[2]:
+        return False
+    square = mean[0]
+    bases = made_by(square, "square") or made_by(square, "mul")
+    if (power := made_by(square, "pow")) and number(power[1]) == 2:
+        bases = power[:1]
+    return bases is not None and dtype(square) == torch.float32 and {*map(unwidened, bases)} == {x}
