@@ -29,7 +29,12 @@ def parser_of_options() -> argparse.ArgumentParser:
     add("--case", action="append", help="a pattern, or a part of a case id; may be repeated")
     add("--device", choices=devices(), default=devices()[0])
     add("--rivals", nargs="*", choices=rivals.NAMES, default=rivals.NAMES)
-    add("--isolate", choices=["op", "case"], default="op", help="what gets a process of its own")
+    add(
+        "--isolate",
+        choices=["op", "case", "run"],
+        default="op",
+        help="what gets a process of its own",
+    )
     add("--timeout", type=float, default=300, help="seconds for one case")
     add("--rounds", type=int, default=15)
     add("--out", type=Path, help="the result file (default: a new one under build/benchmarks)")
@@ -74,9 +79,7 @@ def main() -> int:
         # Imported once, before the processes fork, and without starting CUDA, which cannot fork.
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         importlib.import_module("torch._inductor.compile_fx")
-    suite = Suite(
-        options.device, options.rivals, options.rounds, options.timeout, options.isolate == "case"
-    )
+    suite = Suite(options.device, options.rivals, options.rounds, options.timeout, options.isolate)
     results = suite.run(cases, path)
     print(f"Saved {path}")
     return int(any("error" in row for row in results.rows.values()))

@@ -50,7 +50,7 @@ class Suite:
     rivals: Sequence[str]
     rounds: int
     seconds: float
-    process_for_each_case: bool
+    isolate: str  # what gets a process of its own: an op, a case or the whole run
 
     def measure(self, case_id: str) -> dict[str, Any]:
         case = next(c for c in entries()[case_id.partition("/")[0]].cases() if c.id == case_id)
@@ -68,7 +68,7 @@ class Suite:
         )
         width = max(len(case.id) for case in cases)
         batches = itertools.groupby(
-            cases, lambda c: c.id if self.process_for_each_case else c.entry.name
+            cases, lambda c: {"case": c.id, "op": c.entry.name}.get(self.isolate)
         )
         for _, batch in batches:
             for case_id, row in in_processes(

@@ -96,19 +96,8 @@ template <typename T, int D, int Size>
   store_tile(y + offset_of(p.y, batch, head, 0), p.y.at[2], queries, sum, first, lane);
 }
 
-// Statistic `which` of the queries in a tile's element (set, j).
-template <bool ByQuery>
-INLINE real statistic(device const float* statistics,
-                      int which,
-                      Corner at,
-                      int set,
-                      int j,
-                      constant AttentionParams& p) {
-  statistics += which * p.plane;
-  if (ByQuery) return read_real(statistics, at.row + tile_row(at.lane, set), p.queries);
-  const uint query = at.column + tile_column(at.lane, j);
-  return splat(query < p.queries ? statistics[query] : 0.0f);
-}
+// A query's largest score, the reciprocal of its sum, and <dy, y>.
+#define STATISTICS 3
 
 // With P the softmax, dS = P * (dy v^T - <dy, y>), one of: dq = scale * dS k, dk = scale * dS^T q,
 // dv = P^T dy. Each has a pass of its own, whose rows are those of its result: no atomics, so the
@@ -130,6 +119,7 @@ template <int Of, typename T, int D>
   typedef Tile<S::rows> Scores;
   threadgroup Staged<T> early_stage[S::size];
   threadgroup Staged<T> late_stage[S::size];
+  threadgroup float of_columns[STATISTICS * S::rows];
   group += p.first_group;
   const uint own_heads = ByQuery ? p.heads : p.heads / p.sharing;
   const uint own_head = group / p.blocks % own_heads, batch = group / p.blocks / own_heads;
@@ -162,10 +152,21 @@ template <int Of, typename T, int D>
     late.data += i * (Of == PASS_K ? p.q.at[1] : p.y.at[1]);
     device const float* known =
         statistics + (uint64_t(batch) * p.heads + first_head + i) * p.queries;
+    real of_rows[ROW_SETS][STATISTICS];
+    EACH(set, ROW_SETS)
+      EACH(n, STATISTICS) {
+        of_rows[set][n] =
+            read_real(known + n * p.plane, first + tile_row(lane, set), ByQuery ? p.queries : 0);
+      }
     start_stage<S, D>(early_stage, early, begin, tid, p.threads);
     for (uint column = begin; column < end; column += S::rows) {
       await_stage();
       start_stage<S, D>(late_stage, late, column, tid, p.threads);
+      for (uint c = tid; !ByQuery && c < uint(S::rows); c += p.threads) {
+        EACH(n, STATISTICS) {
+          of_columns[n * S::rows + c] = column + c < end ? known[n * p.plane + column + c] : 0.0f;
+        }
+      }
       Scores s, slopes;
       clear(s);
       clear(slopes);
@@ -179,12 +180,13 @@ template <int Of, typename T, int D>
       const Corner at = {first, column, lane};
       finish_scores<ByQuery, T>(s, mask, batch, first_head + i, at, p);
       EACH_ELEMENT(set, j, Scores) {
-        const real weight =
-            power_of_two(s.v[set][j] - statistic<ByQuery>(known, 0, at, set, j, p)) *
-            statistic<ByQuery>(known, 1, at, set, j, p);
-        s.v[set][j] = Of == PASS_V
-            ? weight
-            : weight * (slopes.v[set][j] - statistic<ByQuery>(known, 2, at, set, j, p));
+        real own[STATISTICS];
+        EACH(n, STATISTICS) {
+          own[n] =
+              ByQuery ? of_rows[set][n] : splat(of_columns[n * S::rows + tile_column(lane, j)]);
+        }
+        const real weight = power_of_two(s.v[set][j] - own[0]) * own[1];
+        s.v[set][j] = Of == PASS_V ? weight : weight * (slopes.v[set][j] - own[2]);
       }
       add_product<false, S::stride>(sum, as_operand<T>(s), late_stage, lane);
     }

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_metaltile.manifest.calls import build, mapped
+from torch_metaltile.manifest.calls import build, invoke, mapped
 from torch_metaltile.manifest.sampling import covering_cases, draw
 from torch_metaltile.manifest.verify import verify
 
-from .helpers import DISTINCT, ENTRIES, each
+from .helpers import DISTINCT, ENTRIES, each, typical
 
 WORKLOADS = [case for entry in ENTRIES for case in entry.cases()]
 
@@ -30,15 +30,15 @@ def test_every_edge_dtype_and_option(entry, device):
             raise AssertionError(f"{case}: {error}") from None
 
 
-def laid_out(tensor, rng):
-    """The same values, somewhere in a larger buffer of NaN: offset, permuted, sliced or expanded."""
+def laid_out(tensor, rng, expand):
+    """The values somewhere in a larger buffer of NaN: offset, permuted, sliced or expanded."""
     source = tensor.cpu()
     order = list(range(source.dim()))
     if rng.random() < 0.3:
         rng.shuffle(order)
     strides, extent = [0] * source.dim(), rng.choice([1, 1, 1, 2])
     for d in reversed(order):
-        if source.size(d) > 1 and rng.random() < 0.08:
+        if source.size(d) > 1 and rng.random() < 0.08 and expand:
             source = source.narrow(d, 0, 1)
             continue
         strides[d] = extent
@@ -56,4 +56,17 @@ def laid_out(tensor, rng):
 def test_any_shape_strides_and_offset(entry, device, seed):
     rng = random.Random(seed)
     case = draw(entry, rng)
-    verify(case, mapped(build(case, device, seed), lambda tensor: laid_out(tensor, rng)))
+    # Repeated values can make a result cancel to zero, and a bound relative to it says nothing.
+    expand = entry.tolerance.kind != "like_eager"
+    verify(case, mapped(build(case, device, seed), lambda t: laid_out(t, rng, expand)))
+
+
+@each([entry for entry in DISTINCT if entry.tolerance.kind == "like_eager"])
+def test_an_expanded_input_is_as_its_copy(entry, device):
+    arguments = build(typical(entry), device)
+    for name, spec in entry.inputs.items():
+        for d in range(len(spec.shape)):
+            view = mapped(arguments[name], lambda t, d=d: t.narrow(d, 0, 1).expand(t.shape))
+            copy = mapped(view, torch.Tensor.contiguous)
+            results = (invoke(entry.wrapper, arguments | {name: given}) for given in (view, copy))
+            torch.testing.assert_close(*results)

@@ -32,6 +32,7 @@ struct Inputs {
   }
 
   Shape scores() const { return with_last(q.sym_sizes(), k.sym_size(2)); }
+  bool one_key_at_most() const { return k.sym_size(2) <= 1 || (causal && q.sym_size(2) == 1); }
   bool fits_kernel() const { return q.sym_size(3) % 8 == 0 && q.sym_size(3) <= MOST_CHANNELS; }
   bool mask_needs_gradient() const {
     return mask.defined() && mask.requires_grad() && at::GradMode::is_enabled();
@@ -174,11 +175,10 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
   dots.launch.elements(statistics[2]).run(dots.params);
 
   const Tiling tiling(route_of(call, route), in);
-  const bool one_key = k.size(2) == 1 || (causal && q.size(2) == 1);
   constexpr const char* PASSES[] = {"PASS_Q", "PASS_K", "PASS_V"};
   for (int pass : {PASS_Q, PASS_K, PASS_V}) {
     // The softmax of one score is constant, which the kernel would find only to within rounding.
-    if (!wanted[pass] || (one_key && pass != PASS_V)) {
+    if (!wanted[pass] || (in.one_key_at_most() && pass != PASS_V)) {
       zeroed(results[pass]);
       continue;
     }
@@ -204,6 +204,17 @@ void gradient(Backward& b) {
   b.set("v", grads[2]);
 }
 
+// Given a strided last dimension torch holds all the scores, and its CUDA kernels fault on rows
+// that are not aligned.
+bool suits_torch(const Tensor& t) {
+  const auto is_aligned = [&](const c10::SymInt& n) {
+    return !t.is_cuda() || n.maybe_as_int().value_or(0) % 8 == 0;
+  };
+  const auto strides = t.sym_strides();
+  return strides[3] == 1 && is_aligned(t.sym_storage_offset()) &&
+      std::all_of(strides.begin(), strides.end() - 1, is_aligned);
+}
+
 Tensor torch_route(Inputs in) {
   Tensor unattended;
   if (in.mask.defined()) {
@@ -220,14 +231,15 @@ Tensor torch_route(Inputs in) {
     }
     // Torch's kernels disagree on a fully masked row, so they are given none.
     unattended = (boolean ? in.mask : in.mask.ne(-INFINITY)).any(3, true).logical_not();
-    in.mask = in.mask.masked_fill(unattended, boolean ? 1 : 0);
+    in.mask = in.mask.masked_fill(unattended, boolean ? 1 : 0).contiguous();
     // A mask finer than the inputs must not be rounded, and torch's fused kernels would misread it.
     if (!boolean && in.mask.scalar_type() != in.q.scalar_type()) {
       for (Tensor* t : {&in.q, &in.k, &in.v, &in.mask}) *t = t->to(at::kFloat);
     }
   }
-  // Torch would fall back to holding all the scores for these.
-  for (Tensor* t : {&in.q, &in.k, &in.v}) *t = t->sym_stride(3) == 1 ? *t : t->contiguous();
+  for (Tensor* t : {&in.q, &in.k, &in.v}) {
+    if (!suits_torch(*t)) *t = t->clone(at::MemoryFormat::Contiguous);
+  }
   const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
   const bool repeat =
       sharing > 1 && in.q.is_cuda() && (in.mask.defined() || in.q.scalar_type() == at::kFloat);
@@ -251,9 +263,10 @@ Tensor attend(Call& call, const Inputs& in, std::optional<double> exclusive_eps,
   }
   // Only on MPS does torch lack a backward pass in linear memory.
   const bool preferred = in.q.is_mps() && in.needs_gradient() && !in.mask_needs_gradient();
-  const bool empty = in.q.sym_numel() == 0 || in.k.sym_numel() == 0;
+  // With one key or none there is nothing to choose, and our kernel gives the exact answer.
+  const bool trivial = in.q.sym_numel() == 0 || in.one_key_at_most();
   const bool fused =
-      route >= FUSED || (((route == AUTO && preferred) || empty) && in.fits_kernel());
+      route >= FUSED || (((route == AUTO && preferred) || trivial) && in.fits_kernel());
   const bool in_epilogue = fused && !in.needs_gradient();
   const OptionalTensor mask = in.mask.defined() ? OptionalTensor(in.mask) : std::nullopt;
   const Tensor y = !fused

@@ -54,9 +54,12 @@ void check_saved(Call& call, const Tensor& scale, const Tensor& target, const Te
   call.data("statistics", statistics, {target.sym_numel(), 2}, at::kFloat);
 }
 
-// The logits of a slice: an eighth of them all, within limits that keep the products efficient.
-int64_t slice_length(int64_t length, int64_t other_length) {
-  const int64_t elements = std::clamp<int64_t>(length * other_length / 8, 1 << 16, 1 << 26);
+// The logits of a slice: an eighth of them all, within limits. The backward pass takes smaller
+// slices, since it comes when a model holds the most memory.
+constexpr int64_t FORWARD_SLICE = 1 << 26, BACKWARD_SLICE = 1 << 24, SHARE_SLICE = 1 << 22;
+
+int64_t slice_length(int64_t length, int64_t other_length, int64_t most) {
+  const int64_t elements = std::clamp<int64_t>(length * other_length / 8, 1 << 16, most);
   const int64_t fitting = std::max<int64_t>(elements / other_length, 1);
   return std::min(length, fitting > 128 ? fitting / 128 * 128 : fitting);
 }
@@ -145,7 +148,7 @@ Results linear_cross_entropy_forward(const Tensor& hidden, const Tensor& weight,
   return reduce(call, target, ignore_index, reduction,
                 [&](const Targets& targets, const Tensor& losses, const Tensor& statistics) {
                   const int64_t tokens = target.numel(),
-                                step = slice_length(tokens, weight.size(0));
+                                step = slice_length(tokens, weight.size(0), FORWARD_SLICE);
                   const Tensor rows = hidden.reshape({tokens, hidden.size(-1)});
                   const Tensor logits = call.empty({step, weight.size(0)}, hidden.scalar_type());
                   for (int64_t first = 0; first < tokens; first += step) {
@@ -173,20 +176,23 @@ std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, co
   if (!needs_work(hidden)) return {d_hidden, zeroed(d_weight)};
 
   const int64_t tokens = target.numel(), vocabulary = weight.size(0),
-                step = slice_length(vocabulary, tokens);
+                step = slice_length(vocabulary, tokens, BACKWARD_SLICE);
   const Targets targets(target, ignore_index);
   const Tensor rows = hidden.reshape({tokens, -1}),
                row_scale = scale.dim() ? scale.reshape(-1) : scale;
   const Tensor buffer = call.empty({tokens * step}, dtype);
-  const Tensor share = for_hidden ? call.empty(rows.sym_sizes(), dtype) : Tensor();
+  const int64_t batch = std::clamp<int64_t>(SHARE_SLICE / rows.size(1), 1, tokens);
+  const Tensor share = for_hidden ? call.empty({batch, rows.size(1)}, dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
     const Tensor some = weight.slice(0, first, first + step);
     const Tensor logits =
         multiply(buffer.narrow(0, 0, tokens * some.size(0)).view({tokens, -1}), rows, some.t());
     logit_gradients(logits, logits, targets, statistics, row_scale, first);
     if (for_weight) multiply(d_weight.slice(0, first, first + step), logits.t(), rows);
-    if (for_hidden) {
-      d_hidden.view_as(rows).add_(multiply(share, logits, some));
+    for (int64_t token = 0; for_hidden && token < tokens; token += batch) {
+      const Tensor sum = d_hidden.view_as(rows).slice(0, token, token + batch);
+      sum.add_(
+          multiply(share.narrow(0, 0, sum.size(0)), logits.slice(0, token, token + batch), some));
       Recording::add("aten::add_", d_hidden.device());
     }
   }

@@ -27,7 +27,7 @@ attention:
   eager: attention_eager
   tolerance: {kind: like_eager}
   helpers: [attention_forward, attention_backward]
-  autocast: [q, k, v]
+  autocast: [q, k, v, attn_mask]
   bytes: q + k + v + attn_mask + y
   flops: 4 * B * QH * S * L * D // (2 if is_causal else 1)
   workload_defaults: {params: {route: fused}, only: gpu, dtypes: [bfloat16]}
@@ -54,6 +54,7 @@ xsa:
   params:
     eps: {default: 1.0e-6, tries: [8.0]}
   selects: {M: null, D: [64], route: [fused]}
+  autocast: [q, k, v]
   reference: xsa_reference
   eager: xsa_eager
   bytes: q + k + v + y

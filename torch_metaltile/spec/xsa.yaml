@@ -18,6 +18,7 @@ xsa_project:
   rules:
     - {holds: QH % KH == 0, broken_by: {QH: 4, KH: 3}}
     - {holds: eps >= 0, broken_by: {eps: -1.0}}
+  selects: {KH: [2, 4]}
   reference: xsa_project_reference
   tolerance: {kind: like_eager}
   helpers: [xsa_project_backward]
