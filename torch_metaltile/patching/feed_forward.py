@@ -22,9 +22,10 @@ _NAMES: dict[str, Activation] = {
     "GELUTanh": "gelu_tanh",
     "NewGELUActivation": "gelu_tanh",
 }
-_ACTIVATIONS: dict[type, Activation] = {nn.SiLU: "silu"} | {
+_ACTIVATIONS: dict[type, Activation] = {
     getattr(activations, name): ours for name, ours in _NAMES.items() if hasattr(activations, name)
 }
+_ACTIVATIONS[nn.SiLU] = "silu"
 
 
 def activation_of(module: Any) -> Any:
@@ -76,10 +77,12 @@ class Experts(Fusion):
     routes: ClassVar = {"general": "gated activation and expert combine"}
 
     def applies(self, module: Any, x: Tensor, given: Arguments) -> bool:
-        return (
-            module.config._experts_implementation in ("auto", "grouped_mm")
-            and expert_weights(module) is not None
-        )
+        if expert_weights(module) is None:
+            return False
+        chosen = module.config._experts_implementation
+        if chosen == "auto" and hasattr(moe, "get_best_experts_implementation"):
+            chosen = moe.get_best_experts_implementation(module, x, given["top_k_index"])
+        return chosen == "grouped_mm"
 
     def fused(self, module: Any, x: Tensor, given: Arguments) -> Tensor:
         gate_up, down, activation = expert_weights(module)
@@ -89,7 +92,9 @@ class Experts(Fusion):
         ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
         y = moe._grouped_linear(x[order // chosen.shape[1]], gate_up, ends)
         gate, up = y.chunk(2, -1)
-        y = moe._grouped_linear(_gated(gate, up, activation), down, ends)
+        y = _gated(gate, up, activation)
+        del gate, up  # or the peak would be above the original's
+        y = moe._grouped_linear(y, down, ends)
         y = torch.empty_like(y).index_copy_(0, order, y)
         return moe_combine(y.view(*chosen.shape, x.shape[1]), weights).to(x.dtype)
 

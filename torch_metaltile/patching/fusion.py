@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_module
 
 from . import specimens
 from .families import Family
+from .hub import has_hub_kernel
 from .trial import Setting, Trial, setting_of
 
 Arguments = dict[str, Any]
@@ -40,11 +41,12 @@ class Fusion:
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         )[1:]
         self.active = True
+        self.hub_forward: Any = None
         self.trials: dict[str, Trial] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
-        if self.active and len(args) <= len(self.names) and not hooked_globally():
+        if self.active and len(args) <= len(self.names) and not _all_step_aside():
             given = dict(kwargs)
             for index, value in enumerate(args):
                 given[self.names[index]] = value
@@ -103,9 +105,11 @@ class Fusion:
         """A replica for `nn.DataParallel` runs the original: this object knows one module only."""
         replica = nn.Module._replicate_for_data_parallel(self.module())
         self.remove_from(replica)
+        vars(replica).pop("forward", None)
         return replica
 
     def add_to(self, module: nn.Module) -> None:
+        self.hub_forward = vars(module).get("forward")
         vars(module).update(
             forward=self, _metaltile=self, _replicate_for_data_parallel=self.replicate
         )
@@ -115,6 +119,8 @@ class Fusion:
         del attributes["_metaltile"], attributes["_replicate_for_data_parallel"]
         if attributes.get("forward") is self:
             del attributes["forward"]
+            if self.hub_forward is not None:
+                attributes["forward"] = self.hub_forward
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -127,9 +133,11 @@ class Fusion:
         vars(self).update(state, module=weakref.ref(state["module"]))
 
 
-def hooked_globally() -> bool:
+def _all_step_aside() -> bool:
+    """Under `torch.func`'s transforms, and while every module is hooked."""
     return bool(
-        torch_module._global_forward_hooks
+        torch._C._are_functorch_transforms_active()
+        or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
@@ -162,7 +170,7 @@ def bare(module: Any, kind: type) -> bool:
 
 def untouched(module: Any) -> bool:
     """Whether its class's forward is all that a call of the module would run."""
-    return "forward" not in module.__dict__ and not hooked(module)
+    return ("forward" not in module.__dict__ or has_hub_kernel(module)) and not hooked(module)
 
 
 def plain(module: Any, name: str = "weight") -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from . import hub
 from .families import TORCH, Family, family_and_role
 from .fusion import Fusion
 from .norms import GatedNorm, Norm, TorchNorm
@@ -25,7 +26,10 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
         raise TypeError(f"patch: model must be a torch.nn.Module, but is {type(model).__name__}")
     report = install(model, {})
     for module in model.modules():
-        if hasattr(fusion := vars(module).get("_metaltile"), "may_withhold"):
+        if report.trials:
+            hub.keep_fusions(module)
+        fusion: Any = vars(module).get("_metaltile")
+        if hasattr(fusion, "may_withhold"):
             fusion.may_withhold = fused_loss
     return report
 
@@ -33,6 +37,7 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Gives every module its original forward back."""
     for module in model.modules():
+        hub.release(module)
         if fusion := vars(module).get("_metaltile"):
             # A wrapper that was put around it since will go on calling it.
             fusion.active = False
@@ -97,7 +102,7 @@ def _fuse(
         if found is None:
             notable = _NOTABLE.search(cls.__name__)
             return f"since this class from {cls.__module__} is not known" if notable else None
-        if "forward" in vars(module):
+        if "forward" in vars(module) and not hub.has_hub_kernel(module):
             return "since its forward is already replaced"
         kind, family = found
         fusion = kind(module, cls, family)

@@ -38,7 +38,10 @@ class Layer(Cached):
         few = decode_setting(x, setting)
         if few is not None:
             first, second = self._first_half(module, x.dtype), self._second_half(module, x.dtype)
-            if first is not None and not trials["attention"].passed(few, self):
+            if first is not None and not (
+                module._modules["self_attn"].forward.trials["general"].passed(setting)
+                and trials["attention"].passed(few, self)
+            ):
                 first = None
             if second is not None and not trials["feed_forward"].passed(few, self):
                 second = None
