@@ -38,7 +38,7 @@ def install():
 
     from torch_metaltile._native import extension
 
-    from .aten import ops_with_mps_kernels
+    from .aten import lend_from_the_cpu, ops_with_mps_kernels
 
     # The launcher registers with the extension, and compiled kernels call back into the simulator.
     ctypes.CDLL(extension.__file__, os.RTLD_GLOBAL)
@@ -50,6 +50,7 @@ def install():
         str(HERE.parents[1] / "build/shaders"),
     ]
     torch.ops.virtual_mps.configure(shlex.join(compiler), ops_with_mps_kernels())
+    lend_from_the_cpu()
     torch._C._has_mps = True
     torch.backends.mps.is_available.cache_clear()
     if not torch.backends.mps.is_available():

@@ -2,7 +2,11 @@
 
 from importlib.resources import files
 
+import torch
 import yaml
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def ops_with_mps_kernels():
@@ -20,3 +24,28 @@ def ops_with_mps_kernels():
         return "MPS" in keys or bool(delegate and has_kernel(functions[delegate]))
 
     return [f"aten::{name}" for name, function in functions.items() if has_kernel(function)]
+
+
+def _lend(name):
+    op = getattr(torch.ops.aten, name).default
+
+    def on_the_cpu(*args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        return op(*args, **kwargs).to("mps")
+
+    def with_autograd(*args, **kwargs):
+        needed = any(getattr(x, "requires_grad", False) for x in tree_leaves((args, kwargs)))
+        if (needed and torch.is_grad_enabled()) or type(args[0]) is not torch.Tensor:  # or traced
+            return on_the_cpu(*args, **kwargs)
+        # So that a dispatch mode sees one op, as on a Mac, and not the copies.
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args, **kwargs)
+
+    _LIBRARY.impl(name, on_the_cpu, "MPS")
+    _LIBRARY.impl(name, with_autograd, "AutogradMPS")
+
+
+def lend_from_the_cpu():
+    """Ops that a Mac runs, but whose way to its kernels is compiled only into torch for a Mac."""
+    for name in ("scaled_dot_product_attention", "conv1d"):
+        _lend(name)

@@ -61,6 +61,7 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
   void synchronizeDevice(c10::DeviceIndex) const override {}
   static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, DEVICE); }
 };
