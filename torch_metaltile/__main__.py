@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from .cli import check, demo
+from .cli import check, demo, generate
 from .machine import devices
 from .manifest.expressions import FLOATS
 from .manifest.loader import select
@@ -22,8 +22,23 @@ def main() -> int:
     )
     parser.add_argument("--device", choices=devices(), help="use this device alone")
     parser.add_argument("--op", action="append", help="only this op; may be repeated")
-    parser.add_argument("--dtype", action="append", choices=FLOATS, help="tune: only this dtype")
+    parser.add_argument(
+        "--dtype", action="append", choices=FLOATS, help="tune: only this; --model: load it as this"
+    )
+    parser.add_argument(
+        "--model", metavar="NAME_OR_FOLDER", help="generate text with it, stock and patched"
+    )
+    parser.add_argument("--prompt", default=generate.PROMPT, help="for --model")
+    parser.add_argument("--tokens", type=int, default=64, help="for --model: how many at most")
     options = parser.parse_args()
+    if options.model is not None:
+        dtype, *others = options.dtype or ["bfloat16"]
+        if options.command != "demo" or options.op or others:
+            parser.error("--model takes no command, no --op, and one --dtype at most")
+        if options.tokens < 1 or not options.prompt:
+            parser.error("--tokens must be at least 1, and --prompt must not be empty")
+        device = options.device or devices()[0]
+        return generate.run(options.model, device, dtype, options.prompt, options.tokens)
     if options.command == "tune":
         return tuner.run(options.device or devices()[0], options.dtype or FLOATS, (64, 128, 256))
     try:

@@ -44,11 +44,16 @@ def _checked(ours: Tensor, stock: Tensor) -> float:
     return float(f"{difference:.2g}")
 
 
-def _timed(calls: dict[str, Call], options: Options, per: int = 1) -> Row:
+def _timed(
+    calls: dict[str, Call], options: Options, per: int = 1, expected: Tensor | None = None
+) -> Row:
+    """A further rival that raises, or does not return what is `expected`, is taken out."""
     failed = {}
     for name in calls.keys() - {"ours", "stock"}:
         try:
-            calls[name]()
+            result = calls[name]()
+            if expected is not None:
+                _checked(result, expected)
         except Exception as error:
             failed[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
             del calls[name]
@@ -160,9 +165,7 @@ def train(shape: str, options: Options) -> Row:
     difference = _checked(step(ours), expected)
     if "liger" in options.rivals and options.device == "cuda":
         calls["liger"] = _with_liger(stock, step)
-    row = _timed(calls, options)
-    if "liger" in calls:
-        row["liger_difference"] = _checked(calls["liger"](), expected)
+    row = _timed(calls, options, expected=expected)
     peaks = {name: peak_bytes(call, options.device) for name, call in calls.items()}
     return row | {"peak_bytes": peaks, "difference": difference}
 
