@@ -1,0 +1,114 @@
+"""A small random model of each family, and how to compare it with its patched copy."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import torch_metaltile as mt
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 96
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 48}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+FAMILIES = {
+    "llama": ("LlamaConfig", {}),
+    "mistral": ("MistralConfig", {"sliding_window": 4}),
+    "qwen2": ("Qwen2Config", {}),
+    "qwen3": ("Qwen3Config", {}),
+    "qwen3_moe": ("Qwen3MoeConfig", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_next": ("Qwen3NextConfig", SHARED | HYBRID),
+    "qwen3_5": ("Qwen3_5TextConfig", HYBRID),
+    "qwen3_5_moe": ("Qwen3_5MoeTextConfig", SHARED | HYBRID),
+    "gemma3": (
+        "Gemma3TextConfig",
+        {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+}
+each_family = pytest.mark.parametrize("family", FAMILIES)
+# A failed trial would otherwise pass every comparison with the stock model.
+no_failed_trials = pytest.mark.filterwarnings("error::torch_metaltile.PatchWarning")
+
+
+def build(family, device="cpu", dtype=torch.float32, **changes):
+    name, own = FAMILIES[family]
+    config = getattr(transformers, name)(**copy.deepcopy(COMMON | own | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.2 if parameter.dim() == 1 else 0.1)
+    return model.to(device, dtype).eval()
+
+
+def pair(family, device="cpu", dtype=torch.float32, **changes):
+    """A stock model and a copy of it, which is patched before it moves to the device."""
+    stock = build(family, **changes)
+    ours = copy.deepcopy(stock)
+    mt.patch(ours)
+    return stock.to(device, dtype), ours.to(device, dtype)
+
+
+def tokens(device="cpu", batch=2, length=7):
+    return torch.randint(1, VOCAB, (batch, length)).to(device)
+
+
+def left_padded(device, batch=3, length=6):
+    mask = (torch.arange(length) >= torch.arange(batch)[:, None] % length).long()
+    ids = tokens("cpu", batch, length) * mask
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+
+
+def assert_close(got, expected, bound=1e-5):
+    """In relative RMS."""
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    got, expected = got.detach().cpu().double(), expected.detach().cpu().double()
+    assert (got - expected).norm() <= bound * expected.norm()
+
+
+def assert_same_gradients(ours, stock, bound=1e-4):
+    expected = {name: p.grad for name, p in stock.named_parameters() if p.grad is not None}
+    got = {name: p.grad for name, p in ours.named_parameters() if p.grad is not None}
+    assert expected and got.keys() == expected.keys()
+    for name in expected:
+        assert_close(got[name], expected[name], bound)
+
+
+def train_step(model, ids, **options):
+    output = model.train()(input_ids=ids, labels=ids, **options)
+    output.loss.backward()
+    return output
+
+
+def greedy(model, new=4, **inputs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", mt.PatchWarning)
+        return model.generate(**inputs, max_new_tokens=new, do_sample=False).tolist()
+
+
+def ours_in(call):
+    """The names of our kernels that a call launches, once its trials are over."""
+    call()
+    with mt.record_launches() as launches:
+        call()
+    return " ".join(launch.kernel for launch in launches)

@@ -1,0 +1,177 @@
+"""What is recognised, and what happens when a replacement is wrong or slow."""
+
+import functools
+import inspect
+import warnings
+
+import pytest
+import torch
+import transformers
+from transformers.models.llama import modeling_llama
+
+import torch_metaltile as mt
+from benchmarks.memory import peak_bytes
+from torch_metaltile import timing
+from torch_metaltile.patching import decode, feed_forward, trial
+
+from .helpers import python
+from .models import (
+    COMMON,
+    assert_close,
+    assert_same_gradients,
+    build,
+    greedy,
+    no_failed_trials,
+    ours_in,
+    pair,
+    tokens,
+    train_step,
+)
+
+
+def warnings_of(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(each.message) for each in caught if each.category is mt.PatchWarning]
+
+
+def test_a_look_alike_is_left_and_reported():
+    model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**COMMON))
+    report = str(mt.patch(model))
+    assert "Nothing was patched" in report and "2 x GraniteDecoderLayer: left as it was" in report
+    assert ours_in(lambda: model(tokens())) == ""
+
+
+def test_a_subclass_and_a_replaced_forward_are_left_and_reported():
+    class LlamaRMSNorm(modeling_llama.LlamaRMSNorm):
+        def forward(self, x):
+            return -super().forward(x)
+
+    model, ids = build("llama"), tokens("cpu", 1, 2)
+    model.model.layers[0].post_attention_layernorm = LlamaRMSNorm(64)
+    model.model.layers[1].mlp.forward = torch.tanh
+    with torch.no_grad():
+        expected = model(ids).logits
+        report = str(mt.patch(model))
+        assert_close(model(ids).logits, expected)
+    assert "1 x LlamaRMSNorm: left as it was, since this class from tests" in report
+    assert "1 x LlamaMLP: left as it was, since its forward is already replaced" in report
+
+
+def test_a_disagreement_goes_back_with_one_warning(monkeypatch, device):
+    monkeypatch.setattr(feed_forward, "silu_mul", lambda gate, up: mt.silu_mul(gate, up) * 1.001)
+    stock, ours = pair("llama", device)
+    ids = tokens(device)
+    [message] = warnings_of(lambda: (train_step(ours, ids), torch.no_grad()(ours)(ids)))
+    assert "LlamaMLP" in message and "differs from the original by 1.0e-03" in message
+    assert_close(ours(ids).logits, stock(ids).logits)
+    assert str(mt.patch(ours)).count("NOT in use") == 2
+
+
+def test_a_wrong_gradient_is_found(monkeypatch):
+    monkeypatch.setattr(feed_forward, "silu_mul", lambda gate, up: mt.silu_mul(gate, up.detach()))
+    stock, ours = pair("llama")
+    ids = tokens()
+    assert warnings_of(lambda: torch.no_grad()(ours)(ids)) == []
+    assert len(warnings_of(lambda: train_step(ours, ids))) == 1
+    train_step(stock, ids)
+    assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("rows", [64, 80], ids=["on the specimen", "at the real size"])
+@torch.no_grad()
+def test_a_kernel_that_fails_costs_only_its_own_route(rows, monkeypatch):
+    def failing(x, gate, *args, **kwargs):
+        if len(gate) == rows:
+            raise RuntimeError("cannot compile")
+        return mt.gated_linear(x, gate, *args, **kwargs)
+
+    monkeypatch.setattr(decode, "gated_linear", failing)
+    stock, ours = pair("llama")
+    ids = tokens("cpu", 1, 1)
+    [message] = warnings_of(lambda: ours(ids))
+    assert "RuntimeError: cannot compile" in message
+    assert_close(ours(ids).logits, stock(ids).logits)
+    kernels = ours_in(lambda: ours(ids))
+    assert "gated_linear" not in kernels and kernels.count("linear") == 5
+
+
+@torch.no_grad()
+def test_a_renamed_argument_fails_the_trial(monkeypatch):
+    original = modeling_llama.LlamaAttention.forward
+    name = list(inspect.signature(original).parameters)[4]
+
+    def forward(self, hidden_states, position_embeddings, attention_mask, memory=None, **kwargs):
+        kwargs.setdefault(name, memory)
+        return original(self, hidden_states, position_embeddings, attention_mask, **kwargs)
+
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", forward)
+    stock, ours = pair("llama")
+    ids, texts = tokens(), []
+    messages = warnings_of(
+        lambda: texts.extend(m.generate(ids, max_new_tokens=4).tolist() for m in (ours, stock))
+    )
+    assert messages and "rope" not in ours_in(lambda: ours(ids[:, :1]))
+    assert texts[0] == texts[1]
+
+
+@no_failed_trials
+@pytest.mark.parametrize("ours_is_faster", [True, False])
+@torch.no_grad()
+def test_an_untuned_device_keeps_the_faster_route(ours_is_faster, monkeypatch):
+    def race(rivals, device, **_):
+        assert_close(rivals["ours"](), rivals["torch"]())
+        ours = 10e-6 if ours_is_faster else 30e-6
+        return {"ours": timing.Timing(ours, 0, 0), "torch": timing.Timing(20e-6, 0, 0)}
+
+    monkeypatch.setattr(trial, "must_be_faster", lambda device: True)
+    monkeypatch.setattr(timing, "race", race)
+    stock, ours = pair("qwen3_moe")
+    ids = tokens("cpu", 1, 1)
+    assert_close(ours(ids).logits, stock(ids).logits)
+    assert ("linear" in ours_in(lambda: ours(ids))) == ours_is_faster
+    figures = f"ours takes {10 if ours_is_faster else 30} us, torch's route 20 us"
+    assert str(mt.patch(ours)).count(figures) == 3
+
+
+def test_only_a_real_apple_gpu_is_raced(monkeypatch):
+    for simulated in (True, False):
+        monkeypatch.setattr(trial.machine, "is_simulated", lambda _, answer=simulated: answer)
+        assert trial.must_be_faster(torch.device("mps")) != simulated
+        assert not trial.must_be_faster(torch.device("cuda"))
+
+
+@no_failed_trials
+def test_trials_leave_no_trace(device):
+    _, ours = pair("qwen3_next", device)
+    ids, state = tokens(device), torch.get_rng_state()
+    ours.train()(ids, labels=ids)
+    with torch.inference_mode():
+        ours.eval()(ids[:, :1])
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(parameter.grad is None for parameter in ours.parameters())
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_the_peak_is_no_higher_even_with_the_trials(family):
+    stock, ours = pair(family, vocab_size=2048, intermediate_size=256)
+    ids = tokens("cpu", 4, 64)
+    for work in (lambda m: greedy(m, 2, input_ids=ids), lambda m: train_step(m, ids)):
+        got, most = (peak_bytes(functools.partial(work, m), "cpu") for m in (ours, stock))
+        assert got <= most
+
+
+def test_what_is_not_a_module_is_refused():
+    with pytest.raises(TypeError, match=r"patch: model must be a torch\.nn\.Module, but is str"):
+        mt.patch("a name")
+
+
+def test_transformers_is_not_needed():
+    python(
+        "-c",
+        "import sys; sys.modules['transformers'] = None\n"
+        "import torch, torch_metaltile as mt\n"
+        "norm = torch.nn.RMSNorm(8); report = mt.patch(norm); norm(torch.ones(8))\n"
+        "assert ': in use' in str(report), report",
+    )
