@@ -31,7 +31,7 @@ LAUNCH_BOUND_BYTES = 1 << 20
 
 
 def check_answer(case: Case, arguments: Arguments, device: str) -> None:
-    """Checks the last rows of the full-size result, or a small case where rows are not independent."""
+    """Checks the last rows of the full result, or a small case if rows are not independent."""
     entry = case.entry
     if entry.independent is None or case.backward:
         small = case.capped()
@@ -73,7 +73,10 @@ def limits(case: Case, arguments: Arguments, device: str) -> dict[str, Call]:
     target = torch.empty_like(source)
     calls: dict[str, Call] = {"copy": lambda: target.copy_(source)}
     if size < LAUNCH_BOUND_BYTES:
-        x = max((t for t in tree_leaves(arguments) if isinstance(t, Tensor)), key=Tensor.numel)
+        x = max(
+            (t for t in tree_leaves(arguments) if isinstance(t, Tensor) and t.nbytes <= size),
+            key=Tensor.numel,
+        )
         pair = (x, x.clone())
         calls["add"] = lambda: torch.add(*pair)
     return calls

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def peak_bytes(call: Callable[[], object], device: str) -> int | None:
-    """Beyond what was allocated before it, and with its result. None on MPS, which keeps no peak."""
+    """Beyond what was allocated before it, with its result. None on MPS, which keeps no peak."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]

@@ -91,14 +91,16 @@ template <typename V, typename Y>
   const Team team = team_of(p.map.rows, group, tid);
   device const V* rows[CHAIN_LENGTH] = {v0, v1, v2, v3, v4, v5, v6, v7};
   device const uchar* scalars[CHAIN_LENGTH] = {s0, s1, s2, s3, s4, s5, s6, s7};
-  float factors[CHAIN_LENGTH];
+  float factors[CHAIN_LENGTH] = {};
   EACH(i, CHAIN_LENGTH) rows[i] += start(team, p.map.stride[i]);
-  EACH(i, CHAIN_LENGTH) factors[i] = row_scalar(scalars[i], p.scalar[i], team.row);
   y += start(team, p.map.stride[CHAIN_LENGTH]);
   EACH_BLOCK(block, team, P, 1) {
     const Slot s = slot<P>(team, block, 0);
     P values[CHAIN_LENGTH];
     EACH(i, CHAIN_LENGTH) values[i] = load<P>(rows[i], s);
+    if (block == 0) {
+      EACH(i, CHAIN_LENGTH) factors[i] = row_scalar(scalars[i], p.scalar[i], team.row);
+    }
     P sum = values[0] * factors[0];
     EACH(i, CHAIN_LENGTH - 1) sum = mad(values[i + 1], factors[i + 1], sum);
     store(y, s, sum);

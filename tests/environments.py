@@ -1,5 +1,6 @@
 """Virtual environments as users have them, for the tests of installs."""
 
+import importlib
 import importlib.metadata
 import os
 import shutil
@@ -10,7 +11,6 @@ from pathlib import Path
 from subprocess import CompletedProcess
 
 from packaging.requirements import Requirement
-from uv import find_uv_bin
 
 from .helpers import run
 
@@ -73,7 +73,11 @@ class Environment:
 
     def install(self, *arguments: object, env: Mapping[str, object] | None = None) -> None:
         # Not `python -m uv`, which would install into the tests' own environment.
-        tool = [self.python, "-m", "pip"] if self.installer == "pip" else [find_uv_bin(), "pip"]
+        tool = (
+            [self.python, "-m", "pip"]
+            if self.installer == "pip"
+            else [importlib.import_module("uv").find_uv_bin(), "pip"]
+        )
         self.run(*tool, "install", *arguments, env=env)
 
     def use(self, check: bool = True, **variables: object) -> CompletedProcess[str]:

@@ -58,7 +58,8 @@ def test_any_shape_strides_and_offset(entry, device, seed):
     case = draw(entry, rng)
     # Repeated values can make a result cancel to zero, and a bound relative to it says nothing.
     expand = entry.tolerance.kind != "like_eager"
-    verify(case, mapped(build(case, device, seed), lambda t: laid_out(t, rng, expand)))
+    arguments = mapped(build(case, device, seed), lambda t: laid_out(t, rng, expand))
+    verify(case, arguments, lambda grad: laid_out(grad, rng, expand=False))
 
 
 @each([entry for entry in DISTINCT if entry.tolerance.kind == "like_eager"])

@@ -112,7 +112,7 @@ def test_a_second_derivative_raises(entry, device):
     leaves = leaves_needing_gradients(entry, arguments)
     loss = sum(y.float().square().sum() for y in invoke(entry.wrapper, arguments))
     first = torch.autograd.grad(loss, leaves, create_graph=True)
-    with pytest.raises(RuntimeError, match="not implemented|no gradient"):
+    with pytest.raises(RuntimeError, match=r"not implemented|no gradient"):
         sum(g.float().sum() for g in first).backward()
 
 

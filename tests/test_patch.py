@@ -5,6 +5,7 @@ import torch
 
 import torch_metaltile as mt
 from benchmarks.models.cases import decode_step
+from torch_metaltile.tuning import choices
 
 from .models import (
     assert_close,
@@ -259,3 +260,22 @@ def test_float64_stays_with_the_original():
     report = mt.patch(model)
     assert torch.equal(model(ids).logits, expected)
     assert "NOT in use, the ops do not take" in str(report)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_our_attention_trains_where_it_wins_with_padding_and_windows(
+    family, padded, device, monkeypatch
+):
+    if device != "mps":
+        kind = choices.kind_of_call(torch.float32, 16, 6, not padded, True)
+        won = {kind: {"auto": "fused"}, kind.replace("causal", "full"): {"auto": "fused"}}
+        monkeypatch.setattr(choices, "winners", {device: won})
+        monkeypatch.setattr(choices, "FEWEST_QUERIES", 2)
+    stock, ours = pair(family, device)
+    inputs = left_padded(device) if padded else {"input_ids": tokens(device)}
+    ids = inputs.pop("input_ids")
+    assert "attention_backward" in ours_in(lambda: train_step(ours, ids, **inputs))
+    ours.zero_grad()
+    assert_close(train_step(ours, ids, **inputs).loss, train_step(stock, ids, **inputs).loss)
+    assert_same_gradients(ours, stock)

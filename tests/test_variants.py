@@ -40,7 +40,9 @@ def test_every_variant_runs(family, device):
             for case in cases_of(entry) if entry.family == family.stem else ():
                 verify(case, build(case, device))
                 if device != "cpu":
-                    verify(ragged(case), mapped(build(ragged(case), device), misaligned))
+                    verify(
+                        ragged(case), mapped(build(ragged(case), device), misaligned), misaligned
+                    )
     forms = [True] if device == "cpu" else [True, False]
     ran = {(launch.kernel, launch.aligned) for launch in launches}
     assert {(v.name, aligned) for v in variants_of(family) for aligned in forms} - ran == set()

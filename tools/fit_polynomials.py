@@ -50,7 +50,13 @@ if __name__ == "__main__":
     fit("erf(x) / x in x^2", lambda s: s.sqrt().erf() / s.sqrt(), 0, 1, 5)
     fit("log2(erfc(a)) in a - 1", lambda t: special.erfc(t + 1).log2(), 0, 3, 6)
     fit("normal tail", normal_tail, 1 / (1 + 0.3 * 14), 1, 8)
-    fit("erfinv(x) / x", lambda t: erfinv_argument(t).erfinv() / erfinv_argument(t), -1.5, 1.71, 13)
+    fit(
+        "erfinv(x) / x",
+        lambda t: erfinv_argument(t).erfinv() / erfinv_argument(t),
+        -1.5,
+        math.sqrt(27.1) - 3.5,
+        12,
+    )
     fit("erfinv slope", erfinv_slope, -1.5, 1.7, 11)
     fit("CPU expm1(r) / r", lambda r: r.expm1() / r, -LN2 / 2, LN2 / 2, 4)
     fit("log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)

@@ -113,13 +113,13 @@ void norm_gradient(Backward& b) {
 }
 
 // With rounding "once", a 16-bit residual is not quite what was normalised. Only the gradient of
-// a float32 weight is fine enough to show that, and then both terms are kept instead.
+// a weight of a finer type is fine enough to show that, and then both terms are kept instead.
 void keep_terms_if_needed(c10::ArrayRef<c10::IValue> arguments, std::vector<std::string>& saves) {
   const Tensor &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
   const Tensor weight = arguments[2].isNone() ? Tensor() : arguments[2].toTensor();
-  if (weight.defined() && weight.requires_grad() && weight.scalar_type() == at::kFloat &&
-      c10::promoteTypes(a.scalar_type(), b.scalar_type()) != at::kFloat &&
-      arguments[5].toStringView() == "once") {
+  const ScalarType sum = c10::promoteTypes(a.scalar_type(), b.scalar_type());
+  if (weight.defined() && weight.requires_grad() && weight.scalar_type() != sum &&
+      sum != at::kFloat && arguments[5].toStringView() == "once") {
     saves = {"a", "b", "weight"};
   }
 }

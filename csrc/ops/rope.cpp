@@ -117,9 +117,9 @@ void gradient(Backward& b) {
     grads[i] = b.grad(i).isNone() ? some.new_zeros_symint(b.shape(NAMES[i])) : b.grad(i).toTensor();
   }
   if (b.needs("cos") || b.needs("sin")) angle_gradients(b, grads, normalised);
-  // Float32 angles make the result float32, which the gradient of a float32 weight deserves.
+  // Float32 angles make the result float32, which the gradient of a finer weight deserves.
   const auto is_fine = [&](const char* weight) {
-    return b.needs(weight) && b.dtype(weight) == at::kFloat;
+    return b.needs(weight) && b.dtype(weight) != b.dtype("cos");
   };
   const ScalarType dtype =
       normalised && (is_fine(WEIGHTS[0]) || is_fine(WEIGHTS[1])) ? at::kFloat : b.dtype("cos");

@@ -20,7 +20,7 @@ INLINE real sign(real x) {
 
 // 1 - x^2, without cancellation near 1.
 INLINE real one_minus_square(real x) {
-  return (1.0f - x) * (1.0f + x);
+  return HAS_FMA ? fma(-x, x, 1.0f) : (1.0f - x) * (1.0f + x);
 }
 
 // y where abs(x) < 1, a pole at 1, and undefined beyond.
@@ -78,12 +78,13 @@ INLINE real tanh(real x) {
 // (e^a + side * e^-a) / 2, for a >= 0.
 INLINE real half_exponentials(real a, float side) {
   const real e = precise::exp(a);
-  return fma(e, 0.5f, fast::divide(0.5f * side, min(e, splat(1e30f))));
+  return fma(reciprocal(e), 0.5f * side, 0.5f * e);
 }
 
 INLINE real sinh(real x) {
   const real small = x * polynomial(x * x, 1.0f, 0.166667338f, 0.00832991192f, 0.000203939897f);
-  return fabs(x) < 1.0f ? small : copysign(half_exponentials(fabs(x), -1.0f), x);
+  const real large = copysign(half_exponentials(fabs(x), -1.0f), x);
+  return fabs(x) < 1.0f ? small : large;
 }
 
 INLINE real cosh(real x) {
@@ -120,7 +121,8 @@ INLINE real erf(real x) {
   const real log2_erfc =
       polynomial(min(fabs(x), splat(4.0f)) - 1.0f, -2.66841825f, -3.80714938f, -1.21689662f,
                  -0.0585585628f, 0.0128511943f, -0.00193892178f, 0.00014041835f);
-  return fabs(x) >= 1.0f ? copysign(1.0f - fast::exp2(log2_erfc), x) : small;
+  const real large = copysign(1.0f - fast::exp2(log2_erfc), x);
+  return fabs(x) >= 1.0f ? large : small;
 }
 
 // The normal distribution function. It keeps its relative accuracy in the negative tail,
@@ -141,10 +143,10 @@ INLINE real erfinv_variable(real x) {
 }
 
 INLINE real erfinv(real x) {
-  const real ratio = polynomial(erfinv_variable(x), 2.22966124f, 0.987538073f, -0.0203095808f,
-                                -0.0192120251f, 0.0207160112f, -0.00892311596f, -0.000508713923f,
-                                0.00274490272f, -0.000993708448f, -0.000319449486f, 0.000269343147f,
-                                -6.93565507e-06f, -2.56976889e-05f, 4.22748505e-06f);
+  const real ratio =
+      polynomial(erfinv_variable(x), 2.22966141f, 0.987534958f, -0.0203163518f, -0.0191780556f,
+                 0.0207557313f, -0.00903020013f, -0.000589988038f, 0.0028917172f, -0.000920698591f,
+                 -0.000418854745f, 0.000239683006f, 2.58792393e-05f, -2.12365777e-05f);
   return x * inside_unit_interval(x, ratio);
 }
 

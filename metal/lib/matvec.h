@@ -25,8 +25,9 @@ INLINE WeightRows<T> halves_of(WeightRows<T> gate, WeightRows<T> up) {
   return gate;
 }
 
-// How far ahead a CPU asks for weights: its own prefetcher loses track of several short rows.
-#define PREFETCHED_ROWS 8
+// A CPU's own prefetcher loses track of several short rows. So each pair of rows asks, in the order
+// of memory, for the weights that lie this many elements past its next block of rows.
+#define PREFETCH_DISTANCE 2048
 
 // For each vector: its product with each row, and then its sum of squares.
 #define SUMS (TEAM_ROWS + 1)
@@ -59,7 +60,9 @@ INLINE void add_products(thread Partial<M>& sums,
     P w[K][TEAM_ROWS];
     EACH(k, K)
       EACH(r, TEAM_ROWS) w[k][r] = load<P>(rows.at[r], ordered_slot<P>(team, block, k));
-    EACH(r, TEAM_ROWS) prefetch(rows.at[r] + block + PREFETCHED_ROWS * team.width);
+    const uint ahead = TEAM_ROWS * team.width + PREFETCH_DISTANCE + 2 * block;
+    EACH(r, TEAM_ROWS / 2)
+      EACH(i, sizeof(T) / 2) prefetch(rows.at[2 * r] + ahead + i * P::size);
     EACH(k, K) {
       const Slot s = ordered_slot<P>(team, block, k);
       EACH(m, M) {

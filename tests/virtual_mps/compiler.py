@@ -41,7 +41,8 @@ def entry_point(text, name):
         written |= (not re.search(r"\bconst(ant)?\b", declaration)) << int(slot)
     return (
         f"static void run(const sim::Thread& thread_) {{ {instance}({', '.join(arguments)}); }}\n"
-        f'extern "C" const sim::Kernel sim_kernel = {{run, {kernel[1] or 1024}, {slots}, {written}}};\n'
+        'extern "C" const sim::Kernel sim_kernel = '
+        f"{{run, {kernel[1] or 1024}, {slots}, {written}}};\n"
     )
 
 

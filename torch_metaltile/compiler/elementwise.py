@@ -57,7 +57,7 @@ def chain8(node: Node) -> Iterator[Match]:
 
 
 def moe_combine(node: Node) -> Iterator[Match]:
-    """`(values * weights[..., None]).sum(1)`."""
+    """`(values * weights[..., None]).sum(1)`, also with the product taken over flat rows."""
     found = operands(node, "sum")
     if not found or found[2]:
         return
@@ -66,6 +66,16 @@ def moe_combine(node: Node) -> Iterator[Match]:
         fits = len(shape) == 3 and equal(value(weights).shape, (*shape[:2], 1))
         if fits and is_axis(found[1], values, -2):
             yield Match({node: fused("moe_combine", values, Call("squeeze", weights, -1))})
+    view = found[0]
+    if view.op != "call_method" or view.target != "view" or not is_axis(found[1], view, -2):
+        return
+    for values, weights in factors(view.args[0]):
+        flat, shape = value(values).shape, value(view).shape
+        rows_only = len(flat) == 2 and len(shape) == 3 and equal(flat[1], shape[2])
+        if rows_only and len(view.args) == 4 and equal(value(weights).shape, (flat[0], 1)):
+            sizes = view.args[1:]
+            split = Call("reshape", values, *sizes), Call("reshape", weights, *sizes[:2])
+            yield Match({node: fused("moe_combine", *split)})
 
 
 def silu_cast(node: Node) -> Iterator[Match]:

@@ -11,6 +11,8 @@ from .calls import Arguments, differentiable, dtype_of, invoke, mapped, output_s
 from .model import Case
 from .tolerance import Expected, check
 
+Layout = Callable[[Tensor], Tensor]
+
 
 def _copy_to(arguments: Arguments, device: str, wide: bool) -> Arguments:
     def copy(t: Tensor) -> Tensor:
@@ -46,42 +48,64 @@ def check_outputs(case: Case, arguments: Arguments, outputs: list[Tensor], on: s
         if got.dtype != dtype_of(case, spec):
             raise AssertionError(f"{name} is {got.dtype}, not {dtype_of(case, spec)}")
         expected = Expected(
-            tolerance.kind, exact[i], eager and eager[i], terms and terms[i], roundings
+            tolerance.kind,
+            exact[i],
+            eager[i] if eager else None,
+            terms[i] if terms else None,
+            roundings,
         )
         check(name, got, expected)
 
 
 def _gradients(
-    case: Case, function: Callable[..., Any], arguments: Arguments, incoming: list[Tensor]
-) -> tuple[Tensor, ...]:
+    case: Case,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    draws: list[list[Tensor]],
+    lay_out: Layout = Tensor.detach,
+) -> list[Tensor]:
+    """For each input, its gradients for all the draws of incoming ones, stacked."""
     leaves = [t.requires_grad_() for _, t in differentiable(case.entry, arguments)]
-    outputs = invoke(function, arguments)
-    pairs = [(y, g) for y, g in zip(outputs, incoming, strict=True) if y.is_floating_point()]
-    grads = [g.to(y.device).to(y.dtype) for y, g in pairs]
-    return torch.autograd.grad([y for y, _ in pairs], leaves, grads, materialize_grads=True)
+    outputs = [y for y in invoke(function, arguments) if y.is_floating_point()]
+    results = []
+    for incoming in draws:
+        grads = [
+            lay_out(g.to(y.device).to(y.dtype)) for y, g in zip(outputs, incoming, strict=True)
+        ]
+        more = incoming is not draws[-1]
+        results.append(torch.autograd.grad(outputs, leaves, grads, more, materialize_grads=True))
+    return [torch.stack([g.cpu() for g in grads]) for grads in zip(*results, strict=True)]
 
 
 def check_gradients(
-    case: Case, arguments: Arguments, function: Callable[..., Any] | None = None
+    case: Case,
+    arguments: Arguments,
+    function: Callable[..., Any] | None = None,
+    lay_out: Layout = Tensor.detach,
 ) -> None:
     """Raises AssertionError unless the gradient of every input is right."""
     entry, reference = case.entry, case.entry.function("reference")
-    names = [name for name, _ in differentiable(entry, arguments)]
-    if not names:
+    leaves = list(differentiable(entry, arguments))
+    if not leaves:
         return
+    # Of a few numbers, the largest error is a matter of luck, both ours and eager's.
+    count = 4 if function is None and any(0 < t.numel() < 16 for _, t in leaves) else 1
     generator = torch.Generator().manual_seed(1)
-    incoming = [
-        torch.randn(case.shape(spec), generator=generator).to(dtype_of(case, spec))
-        for _, spec in output_specs(case)
+    specs = [spec for _, spec in output_specs(case) if dtype_of(case, spec).is_floating_point]
+    draws = [
+        [torch.randn(case.shape(s), generator=generator).to(dtype_of(case, s)) for s in specs]
+        for _ in range(count)
     ]
-    ours = _gradients(case, function or entry.wrapper, mapped(arguments, Tensor.detach), incoming)
-    exact = _gradients(case, reference, _copy_to(arguments, "cpu", wide=True), incoming)
-    eager = _gradients(case, reference, _copy_to(arguments, "cpu", wide=False), incoming)
-    for name, got, *references in zip(names, ours, exact, eager, strict=True):
-        check(f"the gradient of {name}", got, Expected(entry.tolerance.gradient, *references))
+    ours = _gradients(
+        case, function or entry.wrapper, mapped(arguments, Tensor.detach), draws, lay_out
+    )
+    exact = _gradients(case, reference, _copy_to(arguments, "cpu", wide=True), draws)
+    eager = _gradients(case, reference, _copy_to(arguments, "cpu", wide=False), draws)
+    for (name, _), got, truth, rival in zip(leaves, ours, exact, eager, strict=True):
+        check(f"the gradient of {name}", got, Expected(entry.tolerance.gradient, truth, rival))
 
 
-def verify(case: Case, arguments: Arguments) -> None:
-    """Checks the outputs and the gradients."""
+def verify(case: Case, arguments: Arguments, lay_out: Layout = Tensor.detach) -> None:
+    """Checks the outputs and the gradients. `lay_out` moves incoming gradients in memory."""
     check_outputs(case, arguments, invoke(case.entry.wrapper, arguments))
-    check_gradients(case, arguments)
+    check_gradients(case, arguments, lay_out=lay_out)

@@ -5,10 +5,13 @@ import sys
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..ops.attention import attention
 from ..ops.gate import sigmoid_mul
 from ..ops.rope import qk_norm_rope, rope
+from ..tuning.choices import tuned_route
 from . import specimens
 from .families import Family
 from .fusion import Arguments, Fusion
@@ -65,6 +68,15 @@ class Attention(Cached):
             kwargs = {"sliding_window": getattr(owner, "sliding_window", None), **kwargs}
         function = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, self.eager)
         dropout = module.attention_dropout if module.training else 0.0
+        if function is sdpa_attention_forward and not dropout and _ours_wins(q, k, v, mask, kwargs):
+            # As in transformers' SDPA, a mask already holds causality, padding and any window.
+            causal = (
+                mask is None
+                and q.shape[2] > 1
+                and kwargs.get("is_causal", module.is_causal) is not False
+            )
+            y = attention(q, k, v, mask, is_causal=causal, scale=module.scaling)
+            return y.transpose(1, 2), None
         return function(module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **kwargs)
 
     def between_projections(
@@ -125,6 +137,18 @@ class Attention(Cached):
 
     def example(self, module: Any, draw: specimens.Draw) -> tuple[Tensor, Arguments]:
         return draw.hidden(module.config.hidden_size), self.arguments(draw, module.head_dim)
+
+
+def _ours_wins(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kwargs: Arguments) -> bool:
+    """Whether `attention` would take its own kernel, and nothing else is asked of it."""
+    if q.shape[2] == 1 or q.shape[3] % 8 or q.shape[3] > 256:
+        return False
+    if any(kwargs.get(name) is not None for name in ("softcap", "position_bias", "s_aux")):
+        return False
+    route = tuned_route("auto", q, k, v, mask, mask is None)
+    if route != "auto":
+        return route != "torch"
+    return q.is_mps and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def _heads(x: Tensor, B: int, T: int, D: int) -> Tensor:

@@ -13,6 +13,7 @@ cross_entropy:
     loss: {shape: ["N if reduction == 'none' else None"], dtype: float32}
   rules:
     - {holds: V > 0, broken_by: {V: 0}}
+  selects: {N: [8, 5]}
   reference: cross_entropy_reference
   tolerance: {kind: like_eager}
   helpers: [cross_entropy_forward, cross_entropy_backward]

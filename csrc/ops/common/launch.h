@@ -51,7 +51,9 @@ struct Matrix {
 
 // How rows are dealt out to teams of threads.
 struct Teams {
-  static Teams on_pieces() { return {MAP_ELEMENTS, false}; }
+  static Teams on_pieces(uint32_t thread_elements = MAP_ELEMENTS) {
+    return {thread_elements, false};
+  }
   static Teams on_whole_rows(uint32_t thread_elements) { return {thread_elements, true}; }
   uint32_t thread_elements;
   bool whole_rows;

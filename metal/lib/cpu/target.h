@@ -15,6 +15,7 @@
 #define SIMD_WIDTH 1
 #define PACK_REALS(element_bytes) 1
 #define ALIGNED 0
+#define HAS_FMA false // SSE2 has none, and rounds the product
 
 #if defined(CPU_CAPABILITY_AVX512)
 #define REAL_WIDTH 16
@@ -62,7 +63,7 @@ INLINE real counting_from(float first) {
   return __builtin_convertvector(positions(), real) + first;
 }
 INLINE void prefetch(const void* address) {
-  __builtin_prefetch(address, 0, 2);
+  __builtin_prefetch(address);
 }
 INLINE real keep_before(real x, uint i, uint end, float fill) {
   return positions() < int(end - i) ? x : splat(fill);

@@ -12,6 +12,7 @@ typedef unsigned long long uint64_t;
 #define UNROLL _Pragma("unroll")
 #define SIMD_WIDTH 32
 #define REAL_WIDTH 1
+#define HAS_FMA true
 #define PACK_REALS(element_bytes) (16 / (element_bytes))
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)

@@ -22,6 +22,7 @@ using metal::trunc;
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define SIMD_WIDTH 32
 #define REAL_WIDTH 1
+#define HAS_FMA true
 #define PACK_REALS(element_bytes) 4
 
 typedef float real;
