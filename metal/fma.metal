@@ -64,6 +64,14 @@ template <typename V, typename Y>
   if (team.rank == 0 && team.width > 0) shares[team.row * p.map.rows.pieces + team.piece] = share;
 }
 
+template <typename Scalars>
+INLINE void read_factors(thread float* factors,
+                         Scalars scalars,
+                         constant ChainParams& p,
+                         uint64_t row) {
+  EACH(i, CHAIN_LENGTH) factors[i] = row_scalar(scalars[i], p.scalar[i], row);
+}
+
 // y = s0 * v0 + ... + s7 * v7
 template <typename V, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void fma_chain(
@@ -94,13 +102,13 @@ template <typename V, typename Y>
   float factors[CHAIN_LENGTH] = {};
   EACH(i, CHAIN_LENGTH) rows[i] += start(team, p.map.stride[i]);
   y += start(team, p.map.stride[CHAIN_LENGTH]);
+  // Behind the first loads where those are few, and otherwise before them, to spare registers.
+  if (!ALIGNED) read_factors(factors, scalars, p, team.row);
   EACH_BLOCK(block, team, P, 1) {
     const Slot s = slot<P>(team, block, 0);
     P values[CHAIN_LENGTH];
     EACH(i, CHAIN_LENGTH) values[i] = load<P>(rows[i], s);
-    if (block == 0) {
-      EACH(i, CHAIN_LENGTH) factors[i] = row_scalar(scalars[i], p.scalar[i], team.row);
-    }
+    if (ALIGNED && block == 0) read_factors(factors, scalars, p, team.row);
     P sum = values[0] * factors[0];
     EACH(i, CHAIN_LENGTH - 1) sum = mad(values[i + 1], factors[i + 1], sum);
     store(y, s, sum);

@@ -36,6 +36,7 @@ template <bool Add, typename A, typename B, typename W, typename Y>
   LongSum squares = empty_sum();
   EACH_BLOCK(block, team, P, K) {
     load_sum<Add, K>(x, a, b, team, block);
+    prefetch(y + block);
     if (Add)
       EACH(k, K) store(residual, ordered_slot<P>(team, block, k), x[k]);
     if (use_residual)
@@ -45,6 +46,9 @@ template <bool Add, typename A, typename B, typename W, typename Y>
   const float scale = inverse_rms(team_sum(squares, team, scratch), team.width, p.options);
 
   EACH_BLOCK(block, team, P, K) {
+    // A CPU fetches the next row meanwhile, so that memory is busy in both passes.
+    prefetch(a + p.map.stride[0] + block);
+    if (Add) prefetch(b + p.map.stride[1] + block), prefetch(residual + p.map.stride[2] + block);
     if (!held && use_residual) load_sum<false, K>(x, residual, b, team, block);
     if (!held && !use_residual) load_sum<Add, K>(x, a, b, team, block);
     EACH(k, K) {

@@ -108,6 +108,13 @@ def test_what_only_torchs_route_can_do(device):
     assert torch.autograd.grad(mt.attention(*heads(device), mask).sum(), mask)[0].ne(0).any()
 
 
+def test_a_learnt_mask_over_one_key(device):
+    q, k, v = heads(device)
+    mask = torch.zeros(20, 1, device=device, requires_grad=True)
+    y = mt.attention(q, k[:, :, :1], v[:, :, :1], mask)
+    assert torch.autograd.grad(y.sum(), mask)[0].abs().max() < 1e-4
+
+
 def test_memory_is_linear_in_the_tokens():
     def peak(tokens):
         inputs = heads("cpu", tokens)

@@ -1,5 +1,6 @@
 // Attention and exclusive self-attention: the choice of route, and the fused kernels' launches.
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/version.h>
 
 #include "backends/recorder.h"
 #include "ops/common/heads.h"
@@ -204,9 +205,16 @@ void gradient(Backward& b) {
   b.set("v", grads[2]);
 }
 
+// There, torch's attention is reported to be wrong for permuted inputs and to leak through
+// is_causal.
+bool is_early_mps(const Tensor& t) {
+  return t.is_mps() && TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13;
+}
+
 // Given a strided last dimension torch holds all the scores, and its CUDA kernels fault on rows
 // that are not aligned.
 bool suits_torch(const Tensor& t) {
+  if (is_early_mps(t)) return t.is_contiguous();
   const auto is_aligned = [&](const c10::SymInt& n) {
     return !t.is_cuda() || n.maybe_as_int().value_or(0) % 8 == 0;
   };
@@ -217,6 +225,8 @@ bool suits_torch(const Tensor& t) {
 
 Tensor torch_route(Inputs in) {
   Tensor unattended;
+  if (is_early_mps(in.q) && in.causal && !in.mask.defined())
+    in.mask = in.q.new_ones({1}, at::kBool);
   if (in.mask.defined()) {
     while (in.mask.dim() < 4) in.mask = in.mask.unsqueeze(0);
     const bool boolean = in.mask.scalar_type() == at::kBool;
@@ -264,7 +274,7 @@ Tensor attend(Call& call, const Inputs& in, std::optional<double> exclusive_eps,
   // Only on MPS does torch lack a backward pass in linear memory.
   const bool preferred = in.q.is_mps() && in.needs_gradient() && !in.mask_needs_gradient();
   // With one key or none there is nothing to choose, and our kernel gives the exact answer.
-  const bool trivial = in.q.sym_numel() == 0 || in.one_key_at_most();
+  const bool trivial = (in.q.sym_numel() == 0 || in.one_key_at_most()) && !in.mask_needs_gradient();
   const bool fused =
       route >= FUSED || (((route == AUTO && preferred) || trivial) && in.fits_kernel());
   const bool in_epilogue = fused && !in.needs_gradient();

@@ -91,7 +91,7 @@ Tensor scalar_fma_chain8(at::TensorList scalars, at::TensorList values, const Op
   inputs.push_back(y);
   Launch launch(variant("fma_chain", {v, v == y.scalar_type() ? v : at::kFloat}), y.device(),
                 Matrix::fitting(y.sizes(), inputs, first_split(y, scalars)),
-                Teams::on_pieces(getenv("CHAIN") ? atoi(getenv("CHAIN")) : 16 / y.element_size()));
+                Teams::on_pieces(CHAIN_ELEMENTS));
   for (const Tensor& operand : inputs) launch.rows(operand);
   ChainParams params{launch.map(), {}};
   for (size_t k = 0; k < CHAIN_LENGTH; ++k) params.scalar[k] = launch.scalar(scalars[k]);

@@ -117,6 +117,10 @@ void gradient(Backward& b) {
     grads[i] = b.grad(i).isNone() ? some.new_zeros_symint(b.shape(NAMES[i])) : b.grad(i).toTensor();
   }
   if (b.needs("cos") || b.needs("sin")) angle_gradients(b, grads, normalised);
+  for (int i = 0; i < 2; ++i) {
+    const bool frozen = !b.needs(NAMES[i]) && !(normalised && b.needs(WEIGHTS[i]));
+    if (frozen) grads[i] = grads[i].narrow(1, 0, 0);
+  }
   // Float32 angles make the result float32, which the gradient of a finer weight deserves.
   const auto is_fine = [&](const char* weight) {
     return b.needs(weight) && b.dtype(weight) != b.dtype("cos");

@@ -25,8 +25,8 @@ INLINE WeightRows<T> halves_of(WeightRows<T> gate, WeightRows<T> up) {
   return gate;
 }
 
-// A CPU's own prefetcher loses track of several short rows. So each pair of rows asks, in the order
-// of memory, for the weights that lie this many elements past its next block of rows.
+// A CPU's own prefetcher loses track of several short rows. So a team asks, in the order of
+// memory, for the weights that lie this many elements past its next block of rows.
 #define PREFETCH_DISTANCE 2048
 
 // For each vector: its product with each row, and then its sum of squares.
@@ -56,13 +56,17 @@ INLINE void add_products(thread Partial<M>& sums,
                          Team team) {
   typedef PackOf<T> P;
   constexpr int K = M > 1 ? 1 : in_flight<P>(16);
+  const bool adjacent = rows.at[2] == rows.at[0] + 2 * team.width;
+  const uint pace = adjacent ? TEAM_ROWS : TEAM_ROWS / 2;
   EACH_BLOCK(block, team, P, K) {
     P w[K][TEAM_ROWS];
     EACH(k, K)
       EACH(r, TEAM_ROWS) w[k][r] = load<P>(rows.at[r], ordered_slot<P>(team, block, k));
-    const uint ahead = TEAM_ROWS * team.width + PREFETCH_DISTANCE + 2 * block;
-    EACH(r, TEAM_ROWS / 2)
-      EACH(i, sizeof(T) / 2) prefetch(rows.at[2 * r] + ahead + i * P::size);
+    EACH(i, sizeof(T) / 2) {
+      const uint ahead = TEAM_ROWS * team.width + PREFETCH_DISTANCE + pace * block + i * P::size;
+      prefetch(rows.at[0] + ahead);
+      prefetch((adjacent ? rows.at[0] + 2 * P::size : rows.at[2]) + ahead);
+    }
     EACH(k, K) {
       const Slot s = ordered_slot<P>(team, block, k);
       EACH(m, M) {

@@ -57,6 +57,7 @@ class Tolerance:
     gradient: Kind = "like_eager"
     roundings: dict[Expression, Expression] = field(default_factory=dict)
     terms: list[str] | str | None = None
+    exact_inputs: str | None = None
 
 
 @dataclass(frozen=True)

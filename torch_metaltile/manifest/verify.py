@@ -35,7 +35,8 @@ def _terms(case: Case, wide: Arguments) -> list[Tensor] | None:
 def check_outputs(case: Case, arguments: Arguments, outputs: list[Tensor], on: str = "cpu") -> None:
     """Raises AssertionError unless the outputs are right. The reference runs on device `on`."""
     entry, tolerance = case.entry, case.entry.tolerance
-    wide = _copy_to(arguments, on, wide=True)
+    changes = entry.resolve(tolerance.exact_inputs)(**arguments) if tolerance.exact_inputs else {}
+    wide = _copy_to(arguments | changes, on, wide=True)
     exact = invoke(entry.function("reference"), wide)
     terms = _terms(case, wide)
     eager = None

@@ -37,7 +37,7 @@ def linear_cross_entropy(
     """`cross_entropy(hidden @ weight.T, target)`, never holding all the logits.
 
     It holds an eighth of them at a time, but no more than 2^26 and no fewer than 2^16, and
-    computes them again in the backward pass.
+    computes them again, up to 2^24 at a time, in the backward pass.
     """
     return ops().linear_cross_entropy(
         hidden, weight, target, ignore_index=ignore_index, reduction=reduction

@@ -119,3 +119,10 @@ def add_rms_norm_f16norm_reference(
     a: Tensor, b: Tensor, weight: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     return add_rms_norm_reference(a, b, weight, eps, out_dtype=torch.float16)
+
+
+def with_sum_rounded(
+    a: Tensor, b: Tensor, rounding: Rounding = "once", **_: object
+) -> dict[str, Tensor]:
+    """Inputs whose float64 sum is what the op normalises."""
+    return {} if rounding == "once" else {"a": a + b, "b": torch.zeros_like(b)}

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import activations
 from transformers.integrations import moe
 
@@ -14,7 +15,7 @@ from ..ops.linear import Activation
 from ..ops.moe import moe_combine
 from . import specimens
 from .families import Family
-from .fusion import Arguments, Fusion, hooked, plain, untouched
+from .fusion import Arguments, Fusion, hooked, matrix, plain, untouched
 
 _NAMES: dict[str, Activation] = {
     "SiLUActivation": "silu",
@@ -41,6 +42,10 @@ def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh")
 
 
+def _down(gate: Tensor, up: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+    return nn.functional.linear(_gated(gate, up, activation), weight)
+
+
 class MLP(Fusion):
     routes: ClassVar = {"general": "gated activation"}
 
@@ -49,8 +54,14 @@ class MLP(Fusion):
 
     def fused(self, module: Any, x: Tensor, given: Arguments) -> Tensor:
         parts = module._modules
-        hidden = _gated(parts["gate_proj"](x), parts["up_proj"](x), activation_of(module))
-        return parts["down_proj"](hidden)
+        gate, up, activation = parts["gate_proj"](x), parts["up_proj"](x), activation_of(module)
+        weight = matrix(parts["down_proj"], x.dtype) if torch.is_grad_enabled() else None
+        if weight is None or not weight.requires_grad or parts["down_proj"].bias is not None:
+            return parts["down_proj"](_gated(gate, up, activation))
+        # The weight's gradient needs the activation, which is quick to compute again.
+        return checkpoint(
+            _down, gate, up, weight, activation, use_reentrant=False, preserve_rng_state=False
+        )
 
     def blueprint(self, module: Any) -> tuple[Any, ...]:
         config = specimens.small_config(module)

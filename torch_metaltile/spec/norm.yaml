@@ -48,7 +48,8 @@ add_rms_norm:
     normed: {dtype: "out_dtype or promote(T, B)"}
   reference: add_rms_norm_reference
   tolerance:
-    roundings: {T: null, "promote(T, B)": (rounding != 'once') + (rounding == 'llama')}
+    roundings: {T: null, "promote(T, B)": rounding == 'llama'}
+    exact_inputs: with_sum_rounded
   bytes: a + b + weight + residual + normed
   flops: 5 * N * H
 

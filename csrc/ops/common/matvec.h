@@ -59,7 +59,11 @@ struct NormedInput {
 inline Launch matvec_launch(const Call& call, const Variant& kernel, c10::Device device,
                             int64_t blocks, int64_t width) {
   REQUIRE(call, blocks * TEAM_ROWS <= INT32_MAX, "the result must have under 2^30 elements");
-  Launch launch(kernel, device, Matrix({blocks, width}, 1), {MATVEC_ELEMENTS, true, false, true});
+  Teams teams = Teams::on_whole_rows(MATVEC_ELEMENTS);
+  teams.exactly = true;
+  // Many long rows: with small teams they all run at once, and no last wave runs half empty.
+  if (width > MAX_THREADS * MATVEC_ELEMENTS && blocks >= 512) teams.most_threads = 64;
+  Launch launch(kernel, device, Matrix({blocks, width}, 1), teams);
   launch.costs(TEAM_ROWS);
   return launch;
 }

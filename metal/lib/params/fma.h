@@ -2,6 +2,8 @@
 #include "layout.h"
 
 #define CHAIN_LENGTH 8
+// For each thread: enough to repay its reading of the scalars.
+#define CHAIN_ELEMENTS 64
 
 struct FmaParams {
   MapParams map;
