@@ -55,7 +55,9 @@ class MLP(Fusion):
     def fused(self, module: Any, x: Tensor, given: Arguments) -> Tensor:
         parts = module._modules
         gate, up, activation = parts["gate_proj"](x), parts["up_proj"](x), activation_of(module)
-        weight = matrix(parts["down_proj"], x.dtype) if torch.is_grad_enabled() else None
+        # A compiler decides for itself what to keep.
+        training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        weight = matrix(parts["down_proj"], x.dtype) if training else None
         if weight is None or not weight.requires_grad or parts["down_proj"].bias is not None:
             return parts["down_proj"](_gated(gate, up, activation))
         # The weight's gradient needs the activation, which is quick to compute again.
