@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,7 +96,7 @@ def bad_calls(case: Case, device: str = "cpu") -> Iterator[tuple[str, Arguments]
                 shape = [size + (d == axis) for d, size in enumerate(case.shape(spec))]
                 yield (
                     f"inputs.{name}.shape",
-                    with_first(name, lambda t, shape=shape: t.new_empty(shape)),
+                    with_first(name, partial(Tensor.new_empty, size=shape)),
                 )
 
 

@@ -59,7 +59,9 @@ class MLP(Fusion):
         training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         weight = matrix(parts["down_proj"], x.dtype) if training else None
         if weight is None or not weight.requires_grad or parts["down_proj"].bias is not None:
-            return parts["down_proj"](_gated(gate, up, activation))
+            hidden = _gated(gate, up, activation)
+            del gate, up  # before the next product allocates
+            return parts["down_proj"](hidden)
         # The weight's gradient needs the activation, which is quick to compute again.
         return checkpoint(
             _down, gate, up, weight, activation, use_reentrant=False, preserve_rng_state=False
