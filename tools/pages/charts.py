@@ -80,7 +80,7 @@ def _speed_ups(axes: Any, lines: Lines, names: Sequence[str]) -> None:
 
 def _shares(axes: Any, lines: Lines) -> None:
     _dots(axes, lines, LIMIT, color="#555555")
-    axes.set(xlim=(0, max(1.1, axes.get_xlim()[1] * 1.03)), xlabel="Share of the copy limit")
+    axes.set(xlim=(0, max(1.1, axes.get_xlim()[1] * 1.03)), xlabel="Of a copy")
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
