@@ -27,7 +27,7 @@ verify: setup
 	$(PY) -m torch_metaltile.manifest
 	$(PY) -m tools.pages --check
 	$(PY) -m mkdocs build --strict --quiet
-	$(PY) -m pytest -n auto -m slow --durations 8
+	$(PY) -m pytest -n auto --dist loadfile -m slow
 ifeq ($(shell uname),Linux)
 	$(PY) -m tests.virtual_mps -m pytest -n auto --device mps
 endif
