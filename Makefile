@@ -2,7 +2,11 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PY := .venv/bin/python
-NATIVE = $(shell find csrc metal tests -name '*.cpp' -o -name '*.h' -o -name '*.mm' -o -name '*.metal')
+native = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.mm' -o -name '*.metal')
+# Not a .clang-format in metal/, which holds only what the wheel carries.
+KERNEL_STYLE := '{BasedOnStyle: InheritParentConfig, BinPackParameters: OnePerLine}'
+clang_format = .venv/bin/clang-format $(1) $(call native,csrc tests) && \
+  .venv/bin/clang-format $(1) --style=$(KERNEL_STYLE) $(call native,metal)
 
 .PHONY: setup demo test verify lint format pages clean
 
@@ -36,13 +40,13 @@ lint: .venv/installed
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
-	@echo clang-format; .venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	@echo clang-format; $(call clang_format,--dry-run --Werror)
 	@if command -v actionlint >/dev/null; then actionlint; else echo "actionlint not found: skipped"; fi
 
 format: .venv/installed
 	$(PY) -m ruff format --quiet
 	$(PY) -m ruff check --fix --quiet
-	@.venv/bin/clang-format -i $(NATIVE)
+	@$(call clang_format,-i)
 
 pages: setup
 	$(PY) -m tools.pages
