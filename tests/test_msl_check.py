@@ -247,7 +247,9 @@ def test_the_command_checks_a_family_in_both_forms_without_torch(tmp_path):
     done = python("-Ximporttime", "-m", "tests.msl_check", metal / "planted.metal", check=False)
     places = [line.partition(": ")[0] for line in done.stdout.splitlines()]
     assert places == ["metal/planted.metal:5", "metal/planted.metal:7"]
-    assert "torch" not in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tests.msl_check" in imported
+    assert "torch" not in imported
 
 
 @pytest.mark.slow
