@@ -12,7 +12,7 @@ from torch_metaltile.machine import devices
 from torch_metaltile.manifest.loader import select
 
 from . import rivals
-from .results import Results, ResultsError, comparison
+from .results import Results, ResultsError, comparison, prepare_path
 from .suite import Suite
 
 LONGEST_TIMEOUT = 1_000_000  # seconds; the system counts them in 32-bit milliseconds
@@ -66,14 +66,10 @@ def main() -> int:
         parser.error(f"--rounds must be positive, and --timeout from 0 to {LONGEST_TIMEOUT}")
     now = datetime.datetime.now().astimezone()
     path = options.out or Path(f"build/benchmarks/{options.device}-{now:%Y%m%d-%H%M%S}.json")
-    if path.is_dir():
-        parser.error(f"{path} is a folder; --out takes the name of a file")
-    if path.exists() and not options.force:
-        parser.error(f"{path} exists; name another file, or replace it with --force")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"{path} cannot be written: {error}")
+        prepare_path(path, options.force)
+    except ResultsError as error:
+        parser.error(str(error))
 
     if "compile" in options.rivals:
         # Imported once, before the processes fork, and without starting CUDA, which cannot fork.

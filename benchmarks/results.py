@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 class ResultsError(ValueError):
-    """A file that is not a result file that this version can read."""
+    """A result file cannot be read or written."""
 
 
 @dataclass
@@ -47,6 +47,18 @@ class Results:
         )
 
 
+def prepare_path(path: Path, replace: bool) -> None:
+    """Refuses, before a run, a place where its results should not or cannot be saved."""
+    if path.is_dir():
+        raise ResultsError(f"{path} is a folder; --out takes the name of a file")
+    if path.exists() and not replace:
+        raise ResultsError(f"{path} exists; name another file, or replace it with --force")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ResultsError(f"{path} cannot be written: {error}") from None
+
+
 def _require(holds: bool, problem: str) -> None:
     if not holds:
         raise ValueError(problem)
@@ -66,14 +78,16 @@ def _check(run: Any, rows: Any) -> None:
     _require(isinstance(rows, dict), "it has no rows")
     for id_, row in rows.items():
         _require(isinstance(row, dict), f"{id_} must be a mapping")
-        for name in ("microseconds", "peak_bytes", "failed_rivals"):
+        amounts = ("peak_bytes", "launches_a_layer", "share_of_read_bandwidth")
+        for name in ("microseconds", "failed_rivals", *amounts):
             _require(isinstance(row.get(name, {}), dict), f"{id_}: {name} must be a mapping")
         times = row.get("microseconds", {})
         _require("ours" in times or "error" in row, f"{id_} has neither our time nor an error")
         _require(all(map(_is_timing, times.values())), f"{id_}: a time must be 3 positive numbers")
         sizes = [row.get(name) for name in ("bytes", "flops", "output_bytes")]
-        for size in (*sizes, *row.get("peak_bytes", {}).values()):
+        for size in (*sizes, *(size for name in amounts for size in row.get(name, {}).values())):
             _require(size is None or _is_amount(size), f"{id_}: {size!r} is not a size")
+        _require(isinstance(row.get("kernels", []), list), f"{id_}: kernels must be a list")
 
 
 def median(row: dict[str, Any], rival: str) -> float | None:

@@ -72,6 +72,21 @@ def liger(case: Case, device: str) -> Function | None:
     return functions.get(case.entry.name)
 
 
+def helion(case: Case, device: str) -> Function | None:
+    values = case.values
+    if case.entry.name != "xsa" or device != "cuda" or not importlib.util.find_spec("helion"):
+        return None
+    if case.backward or values.get("is_causal") or values["QH"] != values["KH"]:
+        return None
+
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        from .helion_xsa import xsa  # here, so that a Helion that cannot load fails alone
+
+        return xsa(*args, **kwargs)
+
+    return call
+
+
 def mlx(case: Case, device: str) -> Callable[..., Callable[[], object]] | None:
     """Unlike the others, gives a function that copies the arguments to MLX and returns the call."""
     if device == "cuda" or case.backward or not importlib.util.find_spec("mlx"):
@@ -117,5 +132,6 @@ FUNCTIONS: dict[str, Callable[[Case, str], Function | None]] = {
     "flash": partial(sdpa_backend, SDPBackend.FLASH_ATTENTION),
     "efficient": partial(sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
     "cudnn": partial(sdpa_backend, SDPBackend.CUDNN_ATTENTION),
+    "helion": helion,
 }
 NAMES = [*FUNCTIONS, "mlx", "copy", "add"]

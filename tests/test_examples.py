@@ -77,6 +77,17 @@ def test_every_model_benchmark_runs_at_a_tiny_size(device, tmp_path):
     assert all(speed_up(row, "stock") > 0 for row in rows.values())
 
 
+def test_the_model_benchmark_does_not_overwrite_a_file(tmp_path, capsys):
+    path = tmp_path / "models.json"
+    path.write_text("precious")
+    arguments = ["--tiny", "--rounds", "1", "--case", "smollm2-135m-matvec", "--out", str(path)]
+    with pytest.raises(SystemExit):
+        benchmark(arguments)
+    assert "replace it with --force" in capsys.readouterr().err
+    assert path.read_text() == "precious"
+    assert benchmark([*arguments, "--force"]) == 0 and Results.load(path).rows
+
+
 @pytest.mark.slow
 def test_smollm2_is_as_accurate_as_the_stock_model(device):
     if is_simulated(device):

@@ -125,5 +125,5 @@ def test_every_extra_has_wheels_for_a_mac(version):
     )
     names = set(re.findall(r"^([\w.-]+)==", resolved.stdout, re.MULTILINE))
     assert {"torch", "mlx", "transformers", "matplotlib", "pytest"} <= names
-    for_linux = ("nvidia", "cuda", "triton", "liger", "ziglang", "libclang")
+    for_linux = ("nvidia", "cuda", "triton", "liger", "helion", "ziglang", "libclang")
     assert [name for name in names if name.startswith(for_linux)] == []

@@ -135,6 +135,32 @@ def test_files_for_one_machine_merge_and_the_later_run_counts(tmp_path):
     assert page.count("## Chip") == 1
 
 
+def test_an_op_with_routes_names_the_kernel_that_ran(tmp_path):
+    case, ran = next(iter(entries()["xsa"].cases())), {"kernels": ["first", "second"]}
+    save(tmp_path, {case.id: row() | ran, DECODE: row() | ran})
+    assert cases(rendered(tmp_path, "benchmarks/attention.md"))[case.id]["Ran"] == "first"
+    assert "Ran" not in cases(rendered(tmp_path))[DECODE]
+
+
+def test_whole_models_have_a_page_and_a_chart_of_their_latest_runs(tmp_path, pages):
+    id_, launches = "model/a-decode/bfloat16", {"launches_a_layer": {"ours": 8, "stock": 40}}
+    save(tmp_path, {id_: row(2000, stock=5000) | launches}, "models/a.json", date="2026-02-01")
+    save(tmp_path, {id_: row(stock=10), "model/b": {"error": "planted"}}, "models/b.json")
+    save(tmp_path, {id_: row(stock=70)}, "models/c.json", simulated=True)
+    _, newer, _, older, failed = table_rows(rendered(tmp_path, "benchmarks/models.md"))
+    assert newer == {
+        "Case": id_,
+        "Time, ms": "2.00",
+        "Spread": "20%",
+        "vs stock": "2.50×",
+        "Launches a layer": "ours 8, stock 40",
+        "Peak": "ours 8 KiB, eager 3 MiB",
+    }
+    assert (older["vs stock"], failed["Error"]) == ("1.00×", "planted")
+    [(chart, (_, [drawn]))] = Site(tmp_path).charts.items()
+    assert drawn.file == "a.json" and pages() == (0, "") and chart.is_file()
+
+
 def test_simulated_results_are_never_published(tmp_path):
     without = Site(tmp_path).pages
     save(tmp_path, {DECODE: row(eager=20)}, simulated=True)

@@ -12,7 +12,7 @@ import torch
 import torch_metaltile as mt
 from torch_metaltile import machine
 
-from ..results import Results, summary
+from ..results import Results, ResultsError, prepare_path, summary
 from ..suite import describe_run
 from .cases import CASES, COMPILED, Options, Row
 
@@ -43,7 +43,15 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to check that it runs")
     parser.add_argument("--out", type=Path, help="write a result file")
+    parser.add_argument("--force", action="store_true", help="replace the result file if it exists")
     given = parser.parse_args(arguments)
+    if given.rounds < 1:
+        parser.error("--rounds must be positive")
+    try:
+        if given.out:
+            prepare_path(given.out, given.force)
+    except ResultsError as error:
+        parser.error(str(error))
     options = Options(given.device, ["liger", *given.rival], given.rounds, given.tiny)
     labels = given.case or [n for n, case in CASES.items() if given.tiny or given.device in case[2]]
 

@@ -1,4 +1,4 @@
-"""The chart of one family on one machine: a dot for each case and rival."""
+"""The charts: for a family, a dot for each case and rival; for whole models, bars."""
 
 import io
 import itertools
@@ -85,7 +85,15 @@ def _shares(axes: Any, lines: Lines) -> None:
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
-def draw(title: str, rows: Sequence[Row], path: Path) -> None:
+def _save(figure: Figure, path: Path) -> None:
+    full_colour = io.BytesIO()
+    figure.savefig(full_colour, format="png", dpi=110)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.open(full_colour).convert("RGB")
+    image.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+
+
+def draw_family(title: str, rows: Sequence[Row], path: Path) -> None:
     rows = [row for row in rows if row.ratios]
     lines, names = _lines(rows), rivals(rows)
     has_limit = any(LIMIT in row.ratios for row in rows)
@@ -106,8 +114,30 @@ def draw(title: str, rows: Sequence[Row], path: Path) -> None:
         panels[0].set_yticks(range(len(lines)), list(lines))
         panels[0].set_ylim(len(lines) - 0.5, -0.5)
         figure.suptitle(title + " (a dot for each case)" * (len(lines) < len(rows)), weight="bold")
-        full_colour = io.BytesIO()
-        figure.savefig(full_colour, format="png", dpi=110)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image = Image.open(full_colour).convert("RGB")
-    image.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+        _save(figure, path)
+
+
+def draw_models(rows: Sequence[Row], path: Path) -> None:
+    """Each rival's speed, and ours, as a multiple of the stock model's."""
+    with rc_context(STYLE):
+        bars = sum(len(row.ratios) + 0.6 for row in rows)
+        figure = Figure(figsize=(7.5, 0.8 + 0.27 * bars), layout="constrained")
+        axes, y, ticks = figure.subplots(), 0.0, {}
+        for row in rows:
+            ours = row.ratios["stock"]
+            others = {name: ours / ratio for name, ratio in row.ratios.items() if name != "stock"}
+            label = row.id.removeprefix("model/").removesuffix("/bfloat16")
+            ticks[y + len(others) / 2] = f"{label}\n{row.run['hardware']}"
+            for name, speed in {"mt.patch": ours, **others}.items():
+                bar = axes.barh(y, speed, color=COLOURS[0] if name == "mt.patch" else "#bbbbbb")
+                axes.bar_label(bar, [f"{speed:.1f}×  {name}"], padding=4)
+                y += 1
+            y += 0.6
+        axes.axvline(1, color="#333333", linewidth=1)
+        axes.set_yticks(list(ticks), list(ticks.values()))
+        axes.set_xlabel("Speed over the stock model in the same run, in bfloat16")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.margins(x=0.22)
+        axes.invert_yaxis()
+        _save(figure, path)

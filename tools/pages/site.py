@@ -5,7 +5,7 @@ from pathlib import Path
 from torch_metaltile.manifest.loader import entries
 from torch_metaltile.manifest.model import Entry
 
-from . import api, timings
+from . import api, models, timings
 from .markdown import MARK
 from .rows import Row, gather
 
@@ -18,9 +18,15 @@ class Site:
             families.setdefault(entry.family, []).append(entry)
         results = gather(root / "benchmarks" / "results", entries())
         self.pages = {self.docs / name: text for name, text in api.pages(families).items()}
-        self.charts: dict[Path, tuple[str, list[Row]]] = {}
+        # A chart of whole models has no title.
+        self.charts: dict[Path, tuple[str | None, list[Row]]] = {}
+        folder = self.docs / "benchmarks"
+        if whole := models.gather(root / "benchmarks" / "results" / "models"):
+            self.pages[folder / "models.md"] = models.models_page(whole)
+        if headline := models.headline(whole):
+            self.charts[folder / models.CHART] = None, headline
         for family in {**families, **results}:
-            found, folder = results.get(family, {}), self.docs / "benchmarks"
+            found = results.get(family, {})
             self.pages[folder / f"{family}.md"] = timings.family_page(family, found)
             for hardware, name in timings.chart_paths(family, list(found)).items():
                 if any(row.ratios for row in found[hardware]):
@@ -39,9 +45,12 @@ class Site:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", newline="\n")
         for path, (title, rows) in self.charts.items():
-            from .charts import draw  # checking needs no matplotlib
+            from . import charts  # checking needs no matplotlib
 
-            draw(title, rows, path)
+            if title:
+                charts.draw_family(title, rows, path)
+            else:
+                charts.draw_models(rows, path)
 
 
 def read(path: Path) -> str:

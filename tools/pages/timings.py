@@ -12,7 +12,7 @@ from .rows import LIMIT, RETIRED, Row, rivals
 
 COMPUTE_HEAVY = 16  # FLOPs a byte
 NOTABLE_PEAK = 0.05  # a rival's peak is shown when it is this far from ours
-WORDS = ("Case", "Shapes", "Dtypes", "Rivals' peaks", "Note", "Against", "Lowest case")
+WORDS = ("Case", "Shapes", "Dtypes", "Ran", "Rivals' peaks", "Note", "Against", "Lowest case")
 LEGEND = """\
 A ratio is the rival's time over ours: above 1, ours is faster. Time is the median of the rounds,
 and the spread runs from the fastest round to the slowest. GB/s counts the least that a call must
@@ -31,18 +31,18 @@ def chart_paths(family: str, hardware: Sequence[str]) -> dict[str, str]:
     return paths
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def _size(count: float | None) -> str:
+def size_text(count: float | None) -> str:
     if count is None:
         return ""
     power = sum(count >= 1024**n for n in (1, 2, 3))
     return f"{count / 1024**power:.4g}\N{NO-BREAK SPACE}{('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def _ratio(rival: str, ratio: float) -> str:
+def ratio_text(rival: str, ratio: float) -> str:
     return f"{ratio:.0%}" if rival == LIMIT else f"{ratio:.2f}×"
 
 
@@ -56,6 +56,12 @@ def _inputs(case: Case | None) -> dict[str, str]:
     return {"Shapes": ", ".join(shapes), "Dtypes": ", ".join(dtypes)}
 
 
+def _route(row: Row) -> str:
+    """For an op that has a choice of routes, the first kernel that it launched."""
+    kernels = row.fields.get("kernels")
+    return code(kernels[0]) if kernels and row.case and "route" in row.case.values else ""
+
+
 def _rates(row: Row, microseconds: float) -> dict[str, str]:
     size, flops = row.fields.get("bytes"), row.fields.get("flops") or 0
     # Both counts are of the forward pass, and only forward cases are timed beside a copy.
@@ -63,8 +69,8 @@ def _rates(row: Row, microseconds: float) -> dict[str, str]:
     if not (size and is_forward):
         return {"GB/s": "", "TFLOP/s": ""}
     return {
-        "GB/s": _number(size / microseconds / 1e3),
-        "TFLOP/s": _number(flops / microseconds / 1e6) if flops >= COMPUTE_HEAVY * size else "",
+        "GB/s": number(size / microseconds / 1e3),
+        "TFLOP/s": number(flops / microseconds / 1e6) if flops >= COMPUTE_HEAVY * size else "",
     }
 
 
@@ -72,13 +78,13 @@ def _memory(row: Row) -> dict[str, str]:
     peaks = row.fields.get("peak_bytes", {})
     ours = peaks.get("ours")
     notable = (
-        f"{text(name)} {_size(peak)}"
+        f"{text(name)} {size_text(peak)}"
         for name, peak in peaks.items()
         if None not in (peak, ours) and abs(peak - ours) > NOTABLE_PEAK * ours
     )
     return {
-        "Peak": _size(ours),
-        "Outputs": _size(row.fields.get("output_bytes")),
+        "Peak": size_text(ours),
+        "Outputs": size_text(row.fields.get("output_bytes")),
         "Rivals' peaks": ", ".join(notable),
     }
 
@@ -87,7 +93,7 @@ def _cells(row: Row, names: Sequence[str], run: str) -> dict[str, str]:
     microseconds, ratios = median(row.fields, "ours"), row.ratios
     assert microseconds
     shown = dict.fromkeys(row.fields.get("failed_rivals", ()), "failed")
-    shown |= {name: _ratio(name, ratio) for name, ratio in ratios.items()}
+    shown |= {name: ratio_text(name, ratio) for name, ratio in ratios.items()}
     notes = [
         "with backward" if row.case and row.case.backward else "",
         "" if row.case else "no longer in the manifest",
@@ -96,7 +102,8 @@ def _cells(row: Row, names: Sequence[str], run: str) -> dict[str, str]:
     return {
         "Case": code(row.id),
         **_inputs(row.case),
-        "Time, µs": _number(microseconds),
+        "Ran": _route(row),
+        "Time, µs": number(microseconds),
         "Spread": f"{spread(row.fields):.0%}",
         **_rates(row, microseconds),
         "Of copy limit": shown.get(LIMIT, ""),
@@ -113,13 +120,13 @@ def _overall(rows: Sequence[Row], rival: str) -> dict[str, str]:
     return {
         "Against": "the copy limit" if rival == LIMIT else text(rival),
         "Cases": str(len(ratios)),
-        "Geometric mean": _ratio(rival, statistics.geometric_mean(ratios.values())),
-        "Minimum": _ratio(rival, ratios[lowest]),
+        "Geometric mean": ratio_text(rival, statistics.geometric_mean(ratios.values())),
+        "Minimum": ratio_text(rival, ratios[lowest]),
         "Lowest case": code(lowest),
     }
 
 
-def _run(row: Row, number: str) -> dict[str, str]:
+def run_cells(row: Row, number: str) -> dict[str, str]:
     versions = row.run.get("versions", {}).items()
     return {
         "Run": number,
@@ -130,7 +137,7 @@ def _run(row: Row, number: str) -> dict[str, str]:
     }
 
 
-def _failures(rows: Sequence[Row]) -> Iterator[dict[str, str]]:
+def failures(rows: Sequence[Row]) -> Iterator[dict[str, str]]:
     for row in rows:
         ours = {"ours": row.fields["error"]} if "error" in row.fields else {}
         for name, error in (ours | row.fields.get("failed_rivals", {})).items():
@@ -143,12 +150,12 @@ def _section(hardware: str, rows: Sequence[Row], chart: str) -> Iterator[str]:
     numbers = {file: str(i) if len(files) > 1 else "" for i, file in enumerate(files, 1)}
     timed, names = [row for row in rows if "error" not in row.fields], rivals(rows)
     yield f"## {text(hardware)}"
-    yield table([_run(row, numbers[file]) for file, row in files.items()])
+    yield table([run_cells(row, numbers[file]) for file, row in files.items()])
     if present := [name for name in (*names, LIMIT) if any(name in row.ratios for row in rows)]:
         yield table([_overall(rows, name) for name in present], WORDS)
         yield f"![The ratios of the table below, on {text(hardware)}]({chart})"
     yield table([_cells(row, names, numbers[row.file]) for row in timed], WORDS)
-    yield table(list(_failures(rows)))
+    yield table(list(failures(rows)))
 
 
 def family_page(family: str, results: Mapping[str, Sequence[Row]]) -> str:

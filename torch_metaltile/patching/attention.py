@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ..ops.attention import attention
 from ..ops.gate import sigmoid_mul
 from ..ops.rope import qk_norm_rope, rope
-from ..tuning.choices import tuned_route
+from ..tuning.choices import fits_kernel, tuned_route
 from . import specimens
 from .families import Family
 from .fusion import Arguments, Fusion
@@ -141,7 +141,7 @@ class Attention(Cached):
 
 def _ours_wins(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kwargs: Arguments) -> bool:
     """Whether `attention` would take its own kernel, and nothing else is asked of it."""
-    if q.shape[2] == 1 or q.shape[3] % 8 or q.shape[3] > 256:
+    if q.shape[2] == 1 or not fits_kernel(q.shape[3]):
         return False
     if any(kwargs.get(name) is not None for name in ("softcap", "position_bias", "s_aux")):
         return False

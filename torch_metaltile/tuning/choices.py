@@ -23,6 +23,11 @@ def kind_of_call(dtype: torch.dtype, width: int, queries: int, causal: bool, tra
     return " ".join(words)
 
 
+def fits_kernel(width: int) -> bool:
+    """Whether the fused route takes this head size."""
+    return width % 8 == 0 and width <= 256
+
+
 def tuned_route(
     route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
 ) -> str:
@@ -35,7 +40,7 @@ def tuned_route(
     if not known or q.dim() != 4 or (mask is not None and mask.requires_grad):
         return route
     queries, width = q.shape[2:]
-    if queries < FEWEST_QUERIES or width % 8 or width > 256:
+    if queries < FEWEST_QUERIES or not fits_kernel(width):
         return route
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
