@@ -27,10 +27,8 @@ template <int M, typename T, typename W, typename Y>
                                                     : 0;
   constant WeightMatrix& matrix = p.matrices[i];
   const uint first = (block - matrix.first_block) * TEAM_ROWS;
-  const WeightRows<T> rows = rows_from(i == 0       ? w0
-                                           : i == 1 ? w1
-                                                    : w2,
-                                       matrix.stride, first, matrix.rows);
+  device const T* weights = i == 0 ? w0 : i == 1 ? w1 : w2;
+  const WeightRows<T> rows = rows_from(weights, matrix.stride, first, matrix.rows);
   device const T* bias = i == 0 ? b0 : i == 1 ? b1 : b2;
   device Y* y = i == 0 ? y0 : i == 1 ? y1 : y2;
 

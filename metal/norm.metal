@@ -9,6 +9,49 @@ INLINE void load_sum(thread P* x, device const A* a, device const B* b, Team tea
     EACH(k, K) x[k] = x[k] + load<P>(b, ordered_slot<P>(team, block, k));
 }
 
+template <typename A, typename B, typename W, typename Y>
+struct NormRow {
+  device const A* a;
+  device const B* b;
+  device A* residual;
+  device Y* y;
+  device const W* weight;
+  bool use_residual; // whether the norm is of the rounded sum
+  bool held;         // whether x stays in registers between the passes
+};
+
+template <bool Add, int K, typename P, typename A, typename B, typename W, typename Y>
+INLINE void add_squares(
+    thread LongSum& squares, thread P* x, NormRow<A, B, W, Y> row, Team team, uint block) {
+  load_sum<Add, K>(x, row.a, row.b, team, block);
+  prefetch_block<K * P::size>(row.y + block);
+  if (Add)
+    EACH(k, K) store(row.residual, ordered_slot<P>(team, block, k), x[k]);
+  if (row.use_residual)
+    EACH(k, K) x[k] = rounded<A>(x[k]);
+  EACH(k, K) add_dot(squares, x[k], x[k]);
+}
+
+template <bool Add, int K, typename P, typename A, typename B, typename W, typename Y>
+INLINE void store_normed(thread P* x,
+                         float scale,
+                         NormRow<A, B, W, Y> row,
+                         constant NormParams& p,
+                         Team team,
+                         uint block) {
+  // A CPU fetches the next row meanwhile, so that memory is busy in both passes.
+  prefetch_block<K * P::size>(row.a + p.map.stride[0] + block);
+  if (Add) prefetch_block<K * P::size>(row.b + p.map.stride[1] + block);
+  if (Add) prefetch_block<K * P::size>(row.residual + p.map.stride[2] + block);
+  if (!row.held && row.use_residual) load_sum<false, K>(x, row.residual, row.b, team, block);
+  if (!row.held && !row.use_residual) load_sum<Add, K>(x, row.a, row.b, team, block);
+  EACH(k, K) {
+    const P w = load_weight<P>(row.weight, ordered_slot<P>(team, block, k), p.options);
+    x[k] = normalised<A>(x[k], scale, p.options) * w;
+  }
+  EACH(k, K) store(row.y, ordered_slot<P>(team, block, k), x[k]);
+}
+
 // residual = a + b, and y = n(residual) * (weight + offset). A is at least as wide as B.
 template <bool Add, typename A, typename B, typename W, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rms_norm(
@@ -22,41 +65,29 @@ template <bool Add, typename A, typename B, typename W, typename Y>
     uint tid [[thread_index_in_threadgroup]]) {
   // The order of summation depends on A alone, so that Y changes nothing but the last rounding.
   typedef PackOf<A> P;
-  constexpr int K = in_flight<P>(NORM_ELEMENTS);
+  constexpr int K = in_flight<P>(NORM_ELEMENTS), Whole = NORM_ELEMENTS / P::size;
   threadgroup float scratch[SCRATCH_FLOATS];
   const Team team = team_of(p.map.rows, group, tid);
-  a += start(team, p.map.stride[0]);
-  b += Add ? start(team, p.map.stride[1]) : 0;
-  residual += Add ? start(team, p.map.stride[2]) : 0;
-  y += start(team, p.map.stride[3]);
-  const bool use_residual = Add && (p.options.rounding != ROUND_ONCE || sizeof(A) == 4);
-  const bool held = SIMD_WIDTH > 1 && team.width <= team.size * P::size * K;
+  NormRow<A, B, W, Y> row;
+  row.a = a + start(team, p.map.stride[0]);
+  row.b = b + (Add ? start(team, p.map.stride[1]) : 0);
+  row.residual = residual + (Add ? start(team, p.map.stride[2]) : 0);
+  row.y = y + start(team, p.map.stride[3]);
+  row.weight = weight;
+  row.use_residual = Add && (p.options.rounding != ROUND_ONCE || sizeof(A) == 4);
+  row.held = SIMD_WIDTH > 1 && team.width <= team.size * P::size * K;
 
-  P x[K];
+  P x[Whole];
   LongSum squares = empty_sum();
-  EACH_BLOCK(block, team, P, K) {
-    load_sum<Add, K>(x, a, b, team, block);
-    prefetch(y + block);
-    if (Add)
-      EACH(k, K) store(residual, ordered_slot<P>(team, block, k), x[k]);
-    if (use_residual)
-      EACH(k, K) x[k] = rounded<A>(x[k]);
-    EACH(k, K) add_dot(squares, x[k], x[k]);
-  }
+  EACH_WHOLE_BLOCK(block, team, NORM_ELEMENTS)
+    add_squares<Add, Whole>(squares, x, row, endless(team), block);
+  EACH_REST_BLOCK(block, team, NORM_ELEMENTS, P, K)
+    add_squares<Add, K>(squares, x, row, team, block);
   const float scale = inverse_rms(team_sum(squares, team, scratch), team.width, p.options);
-
-  EACH_BLOCK(block, team, P, K) {
-    // A CPU fetches the next row meanwhile, so that memory is busy in both passes.
-    prefetch(a + p.map.stride[0] + block);
-    if (Add) prefetch(b + p.map.stride[1] + block), prefetch(residual + p.map.stride[2] + block);
-    if (!held && use_residual) load_sum<false, K>(x, residual, b, team, block);
-    if (!held && !use_residual) load_sum<Add, K>(x, a, b, team, block);
-    EACH(k, K) {
-      const P w = load_weight<P>(weight, ordered_slot<P>(team, block, k), p.options);
-      x[k] = normalised<A>(x[k], scale, p.options) * w;
-    }
-    EACH(k, K) store(y, ordered_slot<P>(team, block, k), x[k]);
-  }
+  EACH_WHOLE_BLOCK(block, team, NORM_ELEMENTS)
+    store_normed<Add, Whole>(x, scale, row, p, endless(team), block);
+  EACH_REST_BLOCK(block, team, NORM_ELEMENTS, P, K)
+    store_normed<Add, K>(x, scale, row, p, team, block);
 }
 
 // With g = dy * w and r the inverse RMS: dx = r * (g - n(x) * mean(g * n(x))) + d_residual.

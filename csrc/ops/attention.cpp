@@ -319,9 +319,8 @@ DEFINE_OPS(ops) {
   ops.autocast("attention");
   ops.autocast("xsa");
   ops.op(
-      "attention_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal, float? "
-      "scale,"
-      " float? exclusive_eps, str route, bool keep) -> (Tensor y, Tensor statistics)",
+      "attention_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal,"
+      " float? scale, float? exclusive_eps, str route, bool keep) -> (Tensor y, Tensor statistics)",
       attention_forward, {{"q", "k", "v", "attn_mask", "y", "statistics"}, gradient});
   ops.backward_op(
       "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? attn_mask, Tensor y,"

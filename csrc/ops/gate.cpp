@@ -89,9 +89,8 @@ DEFINE_OPS(ops) {
                                           "Tensor gate, Tensor up, str approximate='none'",
                                           gelu_mul, {{"gate", "up"}, gradient});
   ops.backward_op(
-      "gated_backward(Tensor grad, Tensor gate, Tensor up, str function, bool for_gate, bool "
-      "for_up)"
-      " -> (Tensor d_gate, Tensor d_up)",
+      "gated_backward(Tensor grad, Tensor gate, Tensor up, str function, bool for_gate,"
+      " bool for_up) -> (Tensor d_gate, Tensor d_up)",
       gated_backward);
 }
 

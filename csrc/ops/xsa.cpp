@@ -80,9 +80,8 @@ DEFINE_OPS(ops) {
   ops.op("xsa_project(Tensor y, Tensor v, float eps=1e-06, *, Tensor? strength=None) -> Tensor",
          xsa_project, {{"y", "v", "strength"}, gradient});
   ops.backward_op(
-      "xsa_project_backward(Tensor grad, Tensor y, Tensor v, float eps, Tensor? strength, bool "
-      "for_y,"
-      " bool for_v, bool for_strength) -> (Tensor d_y, Tensor d_v, Tensor d_strength)",
+      "xsa_project_backward(Tensor grad, Tensor y, Tensor v, float eps, Tensor? strength,"
+      " bool for_y, bool for_v, bool for_strength) -> (Tensor d_y, Tensor d_v, Tensor d_strength)",
       xsa_project_backward);
 }
 

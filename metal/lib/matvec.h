@@ -25,10 +25,6 @@ INLINE WeightRows<T> halves_of(WeightRows<T> gate, WeightRows<T> up) {
   return gate;
 }
 
-// A CPU's own prefetcher loses track of several short rows. So a team asks, in the order of
-// memory, for the weights that lie this many elements past its next block of rows.
-#define PREFETCH_DISTANCE 2048
-
 // For each vector: its product with each row, and then its sum of squares.
 #define SUMS (TEAM_ROWS + 1)
 
@@ -44,6 +40,49 @@ INLINE Partial<M> no_sums() {
   return sums;
 }
 
+#define WHOLE_BLOCK 16
+
+// A CPU's own prefetcher loses track of several short rows. So with each whole block a team asks
+// for as many weights from further on. Two streams are faster than one, if they are pages apart.
+template <typename T>
+INLINE void prefetch_weights(WeightRows<T> rows, uint width, uint block) {
+  constexpr uint distance = 2048, page = 4096 / sizeof(T), each = TEAM_ROWS / 2 * WHOLE_BLOCK;
+  const bool one_stream = width < page && rows.at[2] == rows.at[0] + 2 * width;
+  const uint pace = one_stream ? TEAM_ROWS : TEAM_ROWS / 2;
+  const uint ahead = TEAM_ROWS * width + distance + pace * block;
+  prefetch_block<each>(rows.at[0] + ahead);
+  prefetch_block<each>((one_stream ? rows.at[0] + each : rows.at[2]) + ahead);
+}
+
+template <int M, int K, typename T, typename W>
+INLINE void add_block(thread Partial<M>& sums,
+                      WeightRows<T> rows,
+                      device const T* x,
+                      uint vectors,
+                      device const W* norm_weight,
+                      constant Vectors& p,
+                      Team team,
+                      uint block) {
+  typedef PackOf<T> P;
+  P w[K][TEAM_ROWS];
+  EACH(k, K)
+    EACH(r, TEAM_ROWS) w[k][r] = load<P>(rows.at[r], ordered_slot<P>(team, block, k));
+  EACH(k, K) {
+    const Slot s = ordered_slot<P>(team, block, k);
+    EACH(m, M) {
+      P v = load<P>(x + min(uint(m), vectors - 1) * p.stride, s);
+      if (p.normalise) {
+        sums.at[m * SUMS + TEAM_ROWS] = add_dot(sums.at[m * SUMS + TEAM_ROWS], v, v);
+        v = v * load_weight<P>(norm_weight, s, p.norm);
+      }
+      EACH(r, TEAM_ROWS)
+        EACH(i, P::reals) {
+          sums.at[m * SUMS + r] = fma(w[k][r].v[i], v.v[i], sums.at[m * SUMS + r]);
+        }
+    }
+  }
+}
+
 // Adds this thread's share. A norm's weight is applied here, and its scale to the finished sums,
 // so that nothing has to wait for the sum of squares. `vectors` is how many of the M exist.
 template <int M, typename T, typename W>
@@ -56,31 +95,14 @@ INLINE void add_products(thread Partial<M>& sums,
                          Team team) {
   typedef PackOf<T> P;
   constexpr int K = M > 1 ? 1 : in_flight<P>(16);
-  const bool adjacent = rows.at[2] == rows.at[0] + 2 * team.width;
-  const uint pace = adjacent ? TEAM_ROWS : TEAM_ROWS / 2;
-  EACH_BLOCK(block, team, P, K) {
-    P w[K][TEAM_ROWS];
-    EACH(k, K)
-      EACH(r, TEAM_ROWS) w[k][r] = load<P>(rows.at[r], ordered_slot<P>(team, block, k));
-    EACH(i, sizeof(T) / 2) {
-      const uint ahead = TEAM_ROWS * team.width + PREFETCH_DISTANCE + pace * block + i * P::size;
-      prefetch(rows.at[0] + ahead);
-      prefetch((adjacent ? rows.at[0] + 2 * P::size : rows.at[2]) + ahead);
+  EACH_WHOLE_BLOCK(block, team, WHOLE_BLOCK) {
+    prefetch_weights(rows, team.width, block);
+    EACH(i, WHOLE_BLOCK / P::size) {
+      add_block<M, 1>(sums, rows, x, vectors, norm_weight, p, endless(team), block + i * P::size);
     }
-    EACH(k, K) {
-      const Slot s = ordered_slot<P>(team, block, k);
-      EACH(m, M) {
-        P v = load<P>(x + min(uint(m), vectors - 1) * p.stride, s);
-        if (p.normalise) {
-          sums.at[m * SUMS + TEAM_ROWS] = add_dot(sums.at[m * SUMS + TEAM_ROWS], v, v);
-          v = v * load_weight<P>(norm_weight, s, p.norm);
-        }
-        EACH(r, TEAM_ROWS)
-          EACH(i, P::reals) {
-            sums.at[m * SUMS + r] = fma(w[k][r].v[i], v.v[i], sums.at[m * SUMS + r]);
-          }
-      }
-    }
+  }
+  EACH_REST_BLOCK(block, team, WHOLE_BLOCK, P, K) {
+    add_block<M, K>(sums, rows, x, vectors, norm_weight, p, team, block);
   }
 }
 

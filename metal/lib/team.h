@@ -50,6 +50,29 @@ INLINE Team with_width(Team team, uint width) {
 #define EACH_BLOCK(block, team, P, packs) \
   for (uint block = 0; block < team.width; block += team.size * P::size * packs)
 
+// A CPU checks at every access whether the row ends there. So its hottest loops take a row's whole
+// blocks of `elements` first, as an `endless` team, and then the rest. A GPU masks its accesses,
+// and all of the row is its rest.
+#define EACH_WHOLE_BLOCK(block, team, elements) \
+  for (uint block = 0; block < whole_part(team, elements); block += elements)
+#define EACH_REST_BLOCK(block, team, elements, P, packs)            \
+  for (uint block = whole_part(team, elements); block < team.width; \
+       block += team.size * P::size * packs)
+
+INLINE uint whole_part(Team team, uint elements) {
+  return SIMD_WIDTH > 1 ? 0 : team.width / elements * elements;
+}
+
+INLINE Team endless(Team team) {
+  return with_width(team, ~0u);
+}
+
+template <int Elements, typename T>
+INLINE void prefetch_block(device const T* first) {
+  constexpr int line = 64 / sizeof(T);
+  EACH(i, (Elements + line - 1) / line) prefetch(first + i * line);
+}
+
 // This thread's k-th pack in a block. Without vector accesses, neighbouring threads take
 // neighbouring elements instead, so that the GPU can still merge their accesses.
 template <typename P>

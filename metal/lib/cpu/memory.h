@@ -15,9 +15,6 @@ INLINE Ushorts to_bits(half, real x) {
   return Ushorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 #elif defined(CPU_CAPABILITY_AVX2)
-INLINE Uints widen(Ushorts x) {
-  return Uints(_mm256_cvtepu16_epi32(__m128i(x)));
-}
 INLINE Ushorts narrow(Uints x) {
   const __m256i words = __m256i(x);
   return Ushorts(
@@ -64,7 +61,12 @@ INLINE Uints rounded_to_bfloat(real x) {
   return x == x ? bits + 0x7fffu + ((bits >> 16) & 1u) : Uints(splat(NAN));
 }
 INLINE real from_bits(bfloat, Ushorts bits) {
+#if defined(CPU_CAPABILITY_AVX2) // one operation for two, since the broadcast is part of the load
+  const __m256i order = __m256i(Uints(positions()) * 0x02020000u + 0x01008080u);
+  return real(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(bits)), order));
+#else
   return real(widen(bits) << 16);
+#endif
 }
 INLINE Ushorts to_bits(bfloat, real x) {
   return narrow(rounded_to_bfloat(x) >> 16);
@@ -100,12 +102,14 @@ INLINE void write_some(ushort* p, Ushorts v, int count) {
 #else
 template <typename V, typename E>
 INLINE void read_some(V& v, const volatile E* p, int count) {
+  if (__builtin_constant_p(count) && count == 1) return void(v = V{*p}); // for `load_one`
   E some[REAL_WIDTH] = {};
   _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) some[i] = p[i];
   std::memcpy(&v, some, sizeof v);
 }
 template <typename V, typename E>
 INLINE void write_some(E* p, V v, int count) {
+  if (__builtin_constant_p(count) && count == 1) return void(*p = v[0]);
   E some[REAL_WIDTH];
   std::memcpy(some, &v, sizeof v);
   _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) static_cast<volatile E*>(p)[i] = some[i];
