@@ -42,6 +42,7 @@ attention:
     - {label: fused-train-t2048, dims: {B: 1, QH: 16, KH: 8, S: 2048, L: 2048, D: 128}, params: {is_causal: true}, backward: true}
     - {label: fused-train-t16384, dims: {B: 1, QH: 16, KH: 8, S: 16384, L: 16384, D: 128}, params: {is_causal: true}, backward: true}
     - {label: fused-8x1024x64, dims: {B: 1, QH: 8, KH: 8, S: 1024, L: 1024, D: 64}, only: cpu, dtypes: [bfloat16, float32]}
+    - {label: fused-train-8x1024x64, dims: {B: 1, QH: 8, KH: 8, S: 1024, L: 1024, D: 64}, params: {is_causal: true}, backward: true, only: cpu, dtypes: [bfloat16, float32]}
 
 xsa:
   like: attention
