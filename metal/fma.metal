@@ -8,6 +8,23 @@ INLINE float factor_of(float scalar, constant FmaParams& p) {
   return p.sigmoid ? first_of(maths::sigmoid(splat(scalar))) : scalar;
 }
 
+template <int K, typename P, typename V, typename B, typename Y>
+INLINE void fma_block(device const V* value,
+                      device const B* base,
+                      device Y* y,
+                      device const uchar* scalar,
+                      thread float& factor,
+                      constant FmaParams& p,
+                      Team team,
+                      uint block) {
+  P values[K], bases[K];
+  EACH(k, K) values[k] = load<P>(value, slot<P>(team, block, k));
+  EACH(k, K) bases[k] = load<P>(base, slot<P>(team, block, k));
+  // Read last, so that waiting for it does not hold up the loads above.
+  if (block == 0) factor = factor_of(row_scalar(scalar, p.scalar, team.row), p);
+  EACH(k, K) store(y, slot<P>(team, block, k), mad(values[k], factor, bases[k]));
+}
+
 // y = base + factor * value
 template <typename V, typename B, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void scalar_fma(
@@ -25,14 +42,10 @@ template <typename V, typename B, typename Y>
   base += start(team, p.map.stride[1]);
   y += start(team, p.map.stride[2]);
   float factor = 0.0f;
-  EACH_BLOCK(block, team, P, K) {
-    P values[K], bases[K];
-    EACH(k, K) values[k] = load<P>(value, slot<P>(team, block, k));
-    EACH(k, K) bases[k] = load<P>(base, slot<P>(team, block, k));
-    // Read last, so that waiting for it does not hold up the loads above.
-    if (block == 0) factor = factor_of(row_scalar(scalar, p.scalar, team.row), p);
-    EACH(k, K) store(y, slot<P>(team, block, k), mad(values[k], factor, bases[k]));
-  }
+  EACH_WHOLE_BLOCK(block, team, 2 * P::size)
+    fma_block<2, P>(value, base, y, scalar, factor, p, endless(team), block);
+  EACH_REST_BLOCK(block, team, 2 * P::size, P, K)
+    fma_block<K, P>(value, base, y, scalar, factor, p, team, block);
 }
 
 // d_value = factor * dy, and for each piece its share of the scalar's gradient

@@ -9,6 +9,13 @@
     static INLINE real gradient(real x, real g) { return gradient_of_x; } \
   };
 
+template <typename F, int K, typename P, typename X, typename Y>
+INLINE void map_block(device const X* x, device Y* y, Team team, uint block) {
+  P xs[K];
+  EACH(k, K) xs[k] = load<P>(x, slot<P>(team, block, k));
+  EACH(k, K) store(y, slot<P>(team, block, k), apply<F>(xs[k]));
+}
+
 // y = F(x)
 template <typename F, typename X, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void map(
@@ -22,11 +29,8 @@ template <typename F, typename X, typename Y>
   const Team team = team_of(p.rows, group, tid);
   x += start(team, p.stride[0]);
   y += start(team, p.stride[1]);
-  EACH_BLOCK(block, team, P, K) {
-    P xs[K];
-    EACH(k, K) xs[k] = load<P>(x, slot<P>(team, block, k));
-    EACH(k, K) store(y, slot<P>(team, block, k), apply<F>(xs[k]));
-  }
+  EACH_WHOLE_BLOCK(block, team, 2 * P::size) map_block<F, 2, P>(x, y, endless(team), block);
+  EACH_REST_BLOCK(block, team, 2 * P::size, P, K) map_block<F, K, P>(x, y, team, block);
 }
 
 // dx = F'(x) * dy
