@@ -1,6 +1,7 @@
 """The most memory that a call holds at once."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,7 @@ def peak_bytes(call: Callable[[], object], device: str) -> int | None:
         return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     if device != "cpu":
         return None
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         call()
     assert recorded.profiler is not None

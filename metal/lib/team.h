@@ -73,6 +73,10 @@ INLINE void prefetch_block(device const T* first) {
   EACH(i, (Elements + line - 1) / line) prefetch(first + i * line);
 }
 
+// How many elements ahead a streaming loop asks for its operands, the output too. A CPU's own
+// prefetcher stops at the end of each page.
+#define STREAM_AHEAD 1024
+
 // This thread's k-th pack in a block. Without vector accesses, neighbouring threads take
 // neighbouring elements instead, so that the GPU can still merge their accesses.
 template <typename P>
