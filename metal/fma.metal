@@ -43,9 +43,9 @@ template <typename V, typename B, typename Y>
   y += start(team, p.map.stride[2]);
   float factor = 0.0f;
   EACH_WHOLE_BLOCK(block, team, 2 * P::size) {
-    prefetch_block<2 * P::size>(value + block + STREAM_AHEAD);
-    prefetch_block<2 * P::size>(base + block + STREAM_AHEAD);
-    prefetch_block<2 * P::size>(y + block + STREAM_AHEAD);
+    prefetch_block<2 * P::size>(value + block + READ_AHEAD);
+    prefetch_block<2 * P::size>(base + block + READ_AHEAD);
+    prefetch_block<2 * P::size>(y + block + WRITE_AHEAD);
     fma_block<2, P>(value, base, y, scalar, factor, p, endless(team), block);
   }
   EACH_REST_BLOCK(block, team, 2 * P::size, P, K)

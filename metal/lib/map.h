@@ -30,8 +30,8 @@ template <typename F, typename X, typename Y>
   x += start(team, p.stride[0]);
   y += start(team, p.stride[1]);
   EACH_WHOLE_BLOCK(block, team, 2 * P::size) {
-    prefetch_block<2 * P::size>(x + block + STREAM_AHEAD);
-    prefetch_block<2 * P::size>(y + block + STREAM_AHEAD);
+    prefetch_block<2 * P::size>(x + block + READ_AHEAD);
+    prefetch_block<2 * P::size>(y + block + WRITE_AHEAD);
     map_block<F, 2, P>(x, y, endless(team), block);
   }
   EACH_REST_BLOCK(block, team, 2 * P::size, P, K) map_block<F, K, P>(x, y, team, block);

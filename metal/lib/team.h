@@ -73,9 +73,11 @@ INLINE void prefetch_block(device const T* first) {
   EACH(i, (Elements + line - 1) / line) prefetch(first + i * line);
 }
 
-// How many elements ahead a streaming loop asks for its operands, the output too. A CPU's own
-// prefetcher stops at the end of each page.
-#define STREAM_AHEAD 1024
+// How many elements ahead a streaming loop asks for its operands, since a CPU's own prefetcher
+// stops at the end of each page. An output's next page may not exist yet, and asking for it is
+// slow.
+#define READ_AHEAD 1024
+#define WRITE_AHEAD 64
 
 // This thread's k-th pack in a block. Without vector accesses, neighbouring threads take
 // neighbouring elements instead, so that the GPU can still merge their accesses.
