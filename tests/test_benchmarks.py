@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch
 from benchmarks import isolation
 from benchmarks.__main__ import main
 from benchmarks.results import FORMAT, Results, ResultsError
+from torch_metaltile import timing
 from torch_metaltile.manifest.loader import entries
 
 from .helpers import python
@@ -196,3 +198,11 @@ def test_a_bad_file_is_named(command, tmp_path, content, message):
 def test_a_file_saved_by_an_editor_loads(tmp_path, encoding):
     (tmp_path / "run.json").write_text(with_row(timed(1)) + "\r\n", encoding=encoding)
     assert Results.load(tmp_path / "run.json") == Results(RUN, {"a/b": timed(1)})
+
+
+def test_a_slow_start_does_not_leave_a_rival_with_short_rounds(monkeypatch):
+    costs = []
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(costs)))
+    rivals = {"slow at first": lambda: costs.append(64 if len(costs) < 2 else 1)}
+    assert timing.race(rivals, "cpu", rounds=3, seconds=64) == {"slow at first": (1, 1, 1)}
+    assert len(costs) == 2 + 1 + 64 + 64

@@ -42,4 +42,7 @@ def race(
     for _ in range(rounds):
         for name, call in rivals.items():
             times[name].append(_seconds(call, counts[name], device))
+            # First calls can be far slower, as when a heap grows. A count kept from them would
+            # leave that rival with short rounds, and so with cold caches.
+            counts[name] = max(1, round(seconds / min(times[name])))
     return {name: Timing(statistics.median(t), min(t), max(t)) for name, t in times.items()}
