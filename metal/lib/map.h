@@ -9,6 +9,12 @@
     static INLINE real gradient(real x, real g) { return gradient_of_x; } \
   };
 
+// How many packs make a whole block of `map`.
+template <typename F>
+struct WholeBlock {
+  enum { packs = 2 };
+};
+
 template <typename F, int K, typename P, typename X, typename Y>
 INLINE void map_block(device const X* x, device Y* y, Team team, uint block) {
   P xs[K];
@@ -29,12 +35,13 @@ template <typename F, typename X, typename Y>
   const Team team = team_of(p.rows, group, tid);
   x += start(team, p.stride[0]);
   y += start(team, p.stride[1]);
-  EACH_WHOLE_BLOCK(block, team, 2 * P::size) {
-    prefetch_block<2 * P::size>(x + block + READ_AHEAD);
-    prefetch_block<2 * P::size>(y + block + WRITE_AHEAD);
-    map_block<F, 2, P>(x, y, endless(team), block);
+  constexpr int Packs = WholeBlock<F>::packs, Whole = Packs * P::size;
+  EACH_WHOLE_BLOCK(block, team, Whole) {
+    prefetch_block<Whole>(x + block + READ_AHEAD);
+    prefetch_block<Whole>(y + block + WRITE_AHEAD);
+    map_block<F, Packs, P>(x, y, endless(team), block);
   }
-  EACH_REST_BLOCK(block, team, 2 * P::size, P, K) map_block<F, K, P>(x, y, team, block);
+  EACH_REST_BLOCK(block, team, Whole, P, K) map_block<F, K, P>(x, y, team, block);
 }
 
 // dx = F'(x) * dy

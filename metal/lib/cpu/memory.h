@@ -24,7 +24,9 @@ INLINE real from_bits(half, Ushorts bits) {
   return _mm256_cvtph_ps(__m128i(bits));
 }
 INLINE Ushorts to_bits(half, real x) {
-  return Ushorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  __m128i bits = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  asm("" : "+x"(bits)); // converting straight into memory is slow on AMD's Zen 3
+  return Ushorts(bits);
 }
 #else
 INLINE Uints widen(Ushorts x) {
