@@ -4,7 +4,12 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32, inf, nan
 
+from torch_metaltile.manifest.calls import build
+from torch_metaltile.manifest.loader import entries
 from torch_metaltile.manifest.tolerance import Expected, check, ulp
+from torch_metaltile.manifest.verify import verify
+
+from .helpers import typical
 
 KINDS = ["exact", "equal", "unary", "gelu", "rounded", "like_eager", "unary_gradient"]
 EPS = 2.0**-23
@@ -88,3 +93,14 @@ def test_one_bad_element_among_many_is_located():
 def test_shapes_are_not_broadcast():
     with pytest.raises(AssertionError, match=r"y has shape \(1,\), not \(2,\)"):
         check("y", torch.ones(1), Expected("exact", wide(1, 1)))
+
+
+def test_an_op_that_spoils_its_input_does_not_fool_the_reference(monkeypatch):
+    def spoiler(x):
+        x.data.fill_(nan)
+        return -x
+
+    case = typical(entries()["neg"])
+    monkeypatch.setattr(type(case.entry), "wrapper", staticmethod(spoiler))
+    with pytest.raises(AssertionError, match="the input x was changed"):
+        verify(case, build(case, "cpu"))

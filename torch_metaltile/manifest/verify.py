@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from .calls import Arguments, differentiable, dtype_of, invoke, mapped, output_specs
 from .model import Case
@@ -108,5 +109,11 @@ def check_gradients(
 
 def verify(case: Case, arguments: Arguments, lay_out: Layout = Tensor.detach) -> None:
     """Checks the outputs and the gradients. `lay_out` moves incoming gradients in memory."""
+    before = _copy_to(arguments, "cpu", wide=False)
     check_outputs(case, arguments, invoke(case.entry.wrapper, arguments))
     check_gradients(case, arguments, lay_out=lay_out)
+    # The references read the inputs after the op, and would agree with one that spoilt them.
+    for name, original in before.items():
+        for now, then in zip(tree_leaves(arguments[name]), tree_leaves(original), strict=True):
+            if isinstance(now, Tensor) and not now.cpu().allclose(then, 0, 0, equal_nan=True):
+                raise AssertionError(f"the input {name} was changed")
