@@ -23,7 +23,7 @@ from torch_metaltile.manifest.verify import check_gradients, check_outputs
 from torch_metaltile.timing import race
 
 from . import rivals
-from .memory import peak_bytes
+from .memory import keep_freed_memory, peak_bytes
 
 Call = Callable[[], Any]
 CHECKED_ROWS = 64
@@ -86,6 +86,7 @@ def measure(case: Case, device: str, wanted: Collection[str], rounds: int) -> di
     """The measured fields of a result row."""
     if machine.is_simulated(device):
         case, wanted = case.capped(), set(wanted) & {"eager", "copy", "add"}
+    keep_freed_memory()
     entry, arguments = case.entry, build(case, device)
     check_answer(case, arguments, device)
 

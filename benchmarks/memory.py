@@ -1,11 +1,23 @@
-"""The most memory that a call holds at once."""
+"""The most memory that a call holds at once, and a heap that treats all rivals alike."""
 
+import ctypes
 import itertools
 import os
+import platform
 from collections.abc import Callable
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Or the luck of glibc's heap decides whose temporaries take page faults at every call."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that every version allows
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
 def peak_bytes(call: Callable[[], object], device: str) -> int | None:

@@ -44,5 +44,5 @@ def race(
             times[name].append(_seconds(call, counts[name], device))
             # First calls can be far slower, as when a heap grows. A count kept from them would
             # leave that rival with short rounds, and so with cold caches.
-            counts[name] = max(1, round(seconds / min(times[name])))
+            counts[name] = max(1, round(seconds / times[name][-1]))
     return {name: Timing(statistics.median(t), min(t), max(t)) for name, t in times.items()}
