@@ -22,9 +22,18 @@ template <typename T, typename Y>
   Team source = team;
   source.row = found ? id : 0;
   source.width = found ? team.width : 0;
+  // A CPU asks for the next id's row meanwhile, which its own prefetcher cannot guess.
+  Team next = source;
+  if (SIMD_WIDTH == 1 && team.row + 1 < p.map.rows.count) {
+    const int64_t next_id = load_index(ids, team.row + 1, p.wide_ids);
+    if (next_id >= 0 && next_id < p.vocabulary) next.row = next_id;
+  }
+  device const T* ahead = table + start(next, p.map.stride[0]);
   table += start(source, p.map.stride[0]);
   y += start(team, p.map.rows.width);
   EACH_BLOCK(block, team, P, K) {
+    prefetch(ahead + block);
+    prefetch(y + block + WRITE_AHEAD);
     P xs[K];
     EACH(k, K) xs[k] = load<P>(table, slot<P>(source, block, k));
     EACH(k, K) store(y, slot<P>(team, block, k), xs[k] * scale);
