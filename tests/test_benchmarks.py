@@ -203,6 +203,6 @@ def test_a_file_saved_by_an_editor_loads(tmp_path, encoding):
 def test_a_slow_start_does_not_leave_a_rival_with_short_rounds(monkeypatch):
     costs = []
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(costs)))
-    rivals = {"slow at first": lambda: costs.append(64 if len(costs) < 2 else 1)}
+    rivals = {"slow at first": lambda: costs.append(64 if len(costs) < 3 else 1)}
     assert timing.race(rivals, "cpu", rounds=3, seconds=64) == {"slow at first": (1, 1, 1)}
-    assert len(costs) == 2 + 1 + 64 + 64
+    assert len(costs) == 3 + 1 + 64 + 64

@@ -39,10 +39,12 @@ def race(
             counts[name] *= 4
         counts[name] = max(1, round(counts[name] * seconds / spent))
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(rounds):
+    warm_up = 0 if is_simulated(device) else 1
+    for _ in range(warm_up + rounds):
         for name, call in rivals.items():
             times[name].append(_seconds(call, counts[name], device))
             # First calls can be far slower, as when a heap grows. A count kept from them would
             # leave that rival with short rounds, and so with cold caches.
             counts[name] = max(1, round(seconds / times[name][-1]))
-    return {name: Timing(statistics.median(t), min(t), max(t)) for name, t in times.items()}
+    kept = {name: t[warm_up:] for name, t in times.items()}
+    return {name: Timing(statistics.median(t), min(t), max(t)) for name, t in kept.items()}
