@@ -55,6 +55,24 @@ def test_bad_input_raises_before_any_launch(entry, device):
         assert launches == [], field
 
 
+@each(DISTINCT)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_none_for_a_required_tensor_is_refused_by_name(entry, mode):
+    arguments = build(typical(entry), "cpu")
+    for name, spec in entry.inputs.items():
+        if not spec.optional and isinstance(arguments[name], torch.Tensor):
+            with mode(), pytest.raises(RuntimeError, match=f"^{entry.name}: {name} .* is None"):
+                invoke(entry.wrapper, arguments | {name: None})
+
+
+def test_none_is_refused_with_out_and_through_torch_ops():
+    x = torch.ones(2, 8)
+    with pytest.raises(RuntimeError, match=r"^sigmoid_mul: b must be a tensor, but is None"):
+        mt.sigmoid_mul(x, None, out=x.clone())
+    with pytest.raises(RuntimeError, match=r"^add_rms_norm: b must be a tensor, but is None"):
+        torch.ops.metaltile.add_rms_norm(x, None, x[0])
+
+
 @each(ENTRIES)
 def test_float64_is_refused_by_name(entry):
     arguments = build(typical(entry), "cpu")
