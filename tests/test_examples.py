@@ -67,6 +67,9 @@ def test_the_model_command_names_a_folder_that_holds_no_model(tmp_path, monkeypa
     monkeypatch.setattr(sys, "argv", ["", "--model", str(tmp_path)])
     assert main() == 1
     assert f"cannot load {tmp_path}" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "argv", ["", "--model", str(tmp_path / "typo")])
+    assert main() == 1
+    assert "typo: there is no such folder" in capsys.readouterr().err
 
 
 def test_every_model_benchmark_runs_at_a_tiny_size(device, tmp_path):

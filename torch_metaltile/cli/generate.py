@@ -2,6 +2,7 @@
 
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,7 +51,9 @@ def run(name: str, device: str, dtype: str, prompt: str, tokens: int) -> int:
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
     except (OSError, ValueError) as error:
-        print(f"cannot load {name}: {' '.join(str(error).split())}", file=sys.stderr)
+        is_path = name.startswith(("/", ".", "~"))
+        cause = "there is no such folder" if is_path and not Path(name).is_dir() else str(error)
+        print(f"cannot load {name}: {' '.join(cause.split())}", file=sys.stderr)
         return 1
     inputs = _encode(tokenizer, prompt).to(device)
     print(f"{name} in {dtype}, on {machine.describe(device)}")
