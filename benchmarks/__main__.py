@@ -56,7 +56,9 @@ def main() -> int:
         ]
     except (ResultsError, ValueError) as error:
         parser.error(str(error))
-    cases = [c for c in cases if any(fnmatch(c.id, f"*{part}*") for part in options.case or [""])]
+    # As a part of an id, "float16" would select bfloat16 too.
+    parts = [f"/{part}" if part == "float16" else part for part in options.case or [""]]
+    cases = [c for c in cases if any(fnmatch(c.id, f"*{part}*") for part in parts)]
     if not cases:
         parser.error(f"no case for {options.device} matches; --list shows their ids")
     if options.list:

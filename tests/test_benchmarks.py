@@ -48,6 +48,7 @@ def test_selection_by_op_case_and_device(command):
     assert any(case.only == "gpu" for case in cases)
     assert listed("--op", "rms_norm") == [case.id for case in cases if case.only != "gpu"]
     assert listed("--op", "rms_norm", "--case", "decode/b*") == ["rms_norm/moe-decode/bfloat16"]
+    assert {id_.split("/")[-1] for id_ in listed("--case", "float16")} == {"float16"}
     assert {entries()[id_.split("/")[0]].family for id_ in listed("--op", "norm")} == {"norm"}
 
 
