@@ -65,12 +65,20 @@ def test_none_for_a_required_tensor_is_refused_by_name(entry, mode):
                 invoke(entry.wrapper, arguments | {name: None})
 
 
-def test_none_is_refused_with_out_and_through_torch_ops():
-    x = torch.ones(2, 8)
-    with pytest.raises(RuntimeError, match=r"^sigmoid_mul: b must be a tensor, but is None"):
-        mt.sigmoid_mul(x, None, out=x.clone())
-    with pytest.raises(RuntimeError, match=r"^add_rms_norm: b must be a tensor, but is None"):
-        torch.ops.metaltile.add_rms_norm(x, None, x[0])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: mt.sigmoid_mul(x, None, out=x.clone()),
+        lambda x: torch.ops.metaltile.add_rms_norm(x, None, x[0]),
+        lambda x: mt.add_rms_norm(x.requires_grad_(), None, x[0]),
+        lambda x: torch.compile(mt.add_rms_norm, backend="aot_eager")(x, None, x[0]),
+    ],
+    ids=["out", "torch.ops", "gradient", "compiled"],
+)
+def test_none_is_refused_on_every_path(call, mode):
+    with mode(), pytest.raises(RuntimeError, match=r"(mul|norm): b must be a tensor, but is None"):
+        call(torch.ones(2, 8))
 
 
 @each(ENTRIES)

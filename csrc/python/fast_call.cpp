@@ -6,8 +6,6 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "ops/common/autograd.h"
-
 namespace metaltile {
 namespace {
 
@@ -83,17 +81,6 @@ bool convert_all(const FastCall& call, PyObject* const* arguments, size_t positi
   return true;
 }
 
-// torch.ops would pass it on as an undefined tensor, which ops take for an absent optional one.
-void refuse_none(const FastCall& call, PyObject* const* arguments, size_t positional,
-                 PyObject* keywords) {
-  const size_t given = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
-  for (size_t i = 0; i < std::min(given, call.parameters.size()); ++i) {
-    if (i >= positional && PyTuple_GET_ITEM(keywords, i - positional) != call.parameters[i].name)
-      return;
-    if (arguments[i] == Py_None) require_optional(call.op, i);
-  }
-}
-
 PyObject* wrap(IValue& value) {
   if (value.isTensor()) return THPVariable_Wrap(std::move(value).toTensor());
   PyObject* list = PyList_New(value.toListRef().size());
@@ -110,7 +97,6 @@ PyObject* run(PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
   torch::jit::Stack stack(call.parameters.size());
   if (at::impl::torch_function_mode_enabled() ||
       !convert_all(call, arguments, positional, keywords, stack)) {
-    refuse_none(call, arguments, positional, keywords);
     return PyObject_Vectorcall(call.overload, arguments, positional, keywords);
   }
   {

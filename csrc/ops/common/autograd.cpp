@@ -204,8 +204,6 @@ struct Kernel : c10::OperatorKernel {
     const c10::ArrayRef<IValue> arguments = torch::jit::last(*stack, count);
     bool wanted = false;
     for (const IValue& argument : arguments) {
-      if (argument.isTensor() && !argument.toTensor().defined())
-        require_optional(op, &argument - arguments.data());
       for_each_tensor(argument, [&](const Tensor& tensor) {
         wanted = wanted || tensor.requires_grad();
         TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(0).defined(), short_name(op),
@@ -235,12 +233,6 @@ struct Kernel : c10::OperatorKernel {
 };
 
 } // namespace
-
-void require_optional(const c10::OperatorHandle& op, size_t position) {
-  const c10::Argument& argument = op.schema().arguments()[position];
-  TORCH_CHECK(argument.type()->kind() != c10::TypeKind::TensorType, short_name(op), ": ",
-              argument.name(), " must be a tensor, but is None");
-}
 
 Stack call_op(std::string_view name, Stack arguments) {
   const std::string full_name = c10::str("metaltile::", name);

@@ -32,9 +32,6 @@ struct Gradient {
   bool by_composition = false;
 };
 
-// For an argument that was given as None: raises if the schema wants a tensor there.
-void require_optional(const c10::OperatorHandle& op, size_t position);
-
 // Calls one of our ops through the dispatcher, so that torch.compile can trace a rule.
 torch::jit::Stack call_op(std::string_view name, torch::jit::Stack arguments);
 

@@ -8,7 +8,18 @@ namespace {
 
 using c10::DispatchKey;
 
-void no_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack*) {
+void refuse_none_in(const c10::FunctionSchema& schema, size_t position) {
+  TORCH_CHECK(false, schema.name().substr(schema.name().rfind(':') + 1), ": ",
+              schema.arguments()[position].name(), " must be a tensor, but is None");
+}
+
+// A call whose every tensor is None has no device, and so ends here too.
+void no_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const bool required = op.schema().arguments()[i].type()->kind() == c10::TypeKind::TensorType;
+    if (required && !arguments[i].toTensor().defined()) refuse_none_in(op.schema(), i);
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(
       false, op.schema().name(), " runs on dense mps, cuda and cpu tensors, but got ",
       keys.highestPriorityTypeId(),
@@ -63,6 +74,10 @@ void Registry::define(const std::string& schema,
 
 torch::CppFunction Registry::not_differentiable() {
   return torch::autograd::autogradNotImplementedFallback();
+}
+
+void Registry::refuse_none(const std::string& schema, size_t position) {
+  refuse_none_in(torch::schema(schema.c_str()), position);
 }
 
 void Registry::autocast(const std::string& name, std::vector<std::string> except) {

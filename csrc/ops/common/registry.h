@@ -11,22 +11,19 @@ class Registry {
   // Without a rule, the op raises when a gradient is asked of it.
   template <typename F>
   void op(const std::string& schema, F function, Gradient gradient = {}) {
-    define(
-        schema, [&] { return torch::CppFunction(F(function)); },
-        autograd_kernel(std::move(gradient)));
+    define(schema, [&] { return kernel(schema, function); }, autograd_kernel(std::move(gradient)));
   }
 
   // An op that rules call. Differentiating through it, for a second derivative, raises.
   template <typename F>
   void backward_op(const std::string& schema, F function) {
-    define(schema, [&] { return torch::CppFunction(F(function)); }, not_differentiable());
+    define(schema, [&] { return kernel(schema, function); }, not_differentiable());
   }
 
   // An op that only calls other ops, and so needs no rule and no fake implementation.
   template <typename F>
   void composite(const std::string& schema, F function) {
-    library_.def(schema.c_str(), torch::CppFunction(std::move(function)),
-                 {at::Tag::pt2_compliant_tag});
+    library_.def(schema.c_str(), kernel(schema, function), {at::Tag::pt2_compliant_tag});
   }
 
   // An op whose kernel is for inference. When a gradient is wanted, `composed` computes the same
@@ -55,9 +52,30 @@ class Registry {
   void autocast(const std::string& name, std::vector<std::string> except = {});
 
  private:
+  // torch.ops passes None on as an undefined tensor, which `function` would take for an absent
+  // optional one.
+  template <typename F, typename... Args>
+  static torch::CppFunction kernel(const std::string& schema, F function,
+                                   c10::guts::typelist::typelist<Args...>*) {
+    return torch::CppFunction([function, schema](Args... args) {
+      const bool none[] = {is_none(args)...};
+      for (size_t i = 0; i < sizeof...(Args); ++i)
+        if (none[i]) refuse_none(schema, i);
+      return function(args...);
+    });
+  }
+  template <typename F>
+  static torch::CppFunction kernel(const std::string& schema, F function) {
+    using Traits = c10::guts::infer_function_traits_t<std::remove_pointer_t<F>>;
+    return kernel(schema, function, static_cast<typename Traits::parameter_types*>(nullptr));
+  }
+  static bool is_none(const Tensor& tensor) { return !tensor.defined(); }
+  static bool is_none(const auto&) { return false; }
+
   void define(const std::string& schema, const std::function<torch::CppFunction()>& make_kernel,
               torch::CppFunction autograd);
   static torch::CppFunction not_differentiable();
+  static void refuse_none(const std::string& schema, size_t position);
 
   torch::Library& library_;
 };
