@@ -49,7 +49,7 @@ template <typename T, int D, int Size>
                             p.width};
   const uint end = p.causal ? min(p.keys, group_first + group_rows) : p.keys;
 
-  start_stage<S, D>(key_stage, keys, 0, tid, p.threads);
+  start_stage<S, D>(key_stage, keys, 0, tid);
   Tile<D> sum;
   load_tile(sum, queries, first, lane);
   const Operand<T, D> query = as_operand<T>(sum);
@@ -60,13 +60,12 @@ template <typename T, int D, int Size>
   // Each stage fills while the other is in use.
   for (uint column = 0; column < end; column += S::rows) {
     await_stage();
-    start_stage<S, D>(value_stage, values, column, tid, p.threads);
+    start_stage<S, D>(value_stage, values, column, tid);
     Scores s;
     clear(s);
     add_product<true, S::stride>(s, query, key_stage, lane);
     await_stage();
-    if (column + S::rows < end)
-      start_stage<S, D>(key_stage, keys, column + S::rows, tid, p.threads);
+    if (column + S::rows < end) start_stage<S, D>(key_stage, keys, column + S::rows, tid);
 
     finish_scores<true, T>(s, mask, batch, head, Corner{first, column, lane}, p);
     EACH(set, ROW_SETS) {
@@ -158,10 +157,10 @@ template <int Of, typename T, int D>
         of_rows[set][n] =
             read_real(known + n * p.plane, first + tile_row(lane, set), ByQuery ? p.queries : 0);
       }
-    start_stage<S, D>(early_stage, early, begin, tid, p.threads);
+    start_stage<S, D>(early_stage, early, begin, tid);
     for (uint column = begin; column < end; column += S::rows) {
       await_stage();
-      start_stage<S, D>(late_stage, late, column, tid, p.threads);
+      start_stage<S, D>(late_stage, late, column, tid);
       for (uint c = tid; !ByQuery && c < uint(S::rows); c += p.threads) {
         EACH(n, STATISTICS) {
           of_columns[n * S::rows + c] = column + c < end ? known[n * p.plane + column + c] : 0.0f;
@@ -173,8 +172,7 @@ template <int Of, typename T, int D>
       if (Of == PASS_V) add_product<true, S::stride>(s, for_scores, early_stage, lane);
       if (Of != PASS_V) add_product<true, S::stride>(slopes, for_slopes, early_stage, lane);
       await_stage();
-      if (column + S::rows < end)
-        start_stage<S, D>(early_stage, early, column + S::rows, tid, p.threads);
+      if (column + S::rows < end) start_stage<S, D>(early_stage, early, column + S::rows, tid);
 
       if (Of != PASS_V) add_product<true, S::stride>(s, for_scores, late_stage, lane);
       const Corner at = {first, column, lane};

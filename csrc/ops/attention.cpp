@@ -65,7 +65,8 @@ struct Tiling {
     const Traits traits = backend_of(in.q.device()).traits(in.q.device());
     const uint32_t named = route - FUSED - 1;
     size = route > FUSED ? 1 + named / 2 : traits.key_tile_size;
-    threads = traits.simd_width == 1 ? 1 : route > FUSED && named % 2 ? 256 : 128;
+    const bool large = route > FUSED && named % 2;
+    threads = traits.simd_width == 1 ? 1 : large ? MAX_THREADS : SMALL_TILE_GROUP;
     rows = threads / traits.simd_width * traits.tile_rows;
   }
   int64_t rows; // of a group

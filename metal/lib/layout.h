@@ -4,6 +4,9 @@
 // Register pressure can lower Apple's limit of 1024 threads in a group, but not this far.
 #define MAX_THREADS 256
 
+// On a GPU, a group that works on matrix tiles has this many threads, or MAX_THREADS.
+#define SMALL_TILE_GROUP (MAX_THREADS / 2)
+
 // Elements of each input that a GPU thread of an elementwise kernel has in flight.
 #define MAP_ELEMENTS 16
 

@@ -40,17 +40,22 @@ struct Source {
 // Starts to stage the rows from `first` on, with zeros past the source's edges. They may be read
 // after `await_stage`.
 template <typename S, int D, typename T>
-INLINE void start_stage(
-    threadgroup Staged<T>* stage, Source<T> source, uint first, uint tid, uint threads) {
+INLINE void start_stage(threadgroup Staged<T>* stage, Source<T> source, uint first, uint tid) {
   constexpr uint pack = PackOf<T>::size;
   constexpr uint across = SIMD_WIDTH > 1 ? D / pack : 1;
-  for (uint row = tid / across; row < uint(S::rows); row += threads / across) {
-    const bool present = first + row < source.rows;
-    device const T* from = source.data + (present ? first + row : 0) * source.stride;
+  // As many threads copy in a large group as in a small one, so that the loop can be unrolled.
+  constexpr uint step = SIMD_WIDTH > 1 ? SMALL_TILE_GROUP / across : 1;
+  if (tid >= step * across) return;
+  uint row = tid / across;
+  device const T* from = source.data + (first + row) * source.stride;
+  IN_TILE(turn, S::rows / step) {
+    const uint end = first + row < source.rows ? source.width : 0;
     IN_TILE(i, D / (across * pack)) {
       const uint column = (i * across + tid % across) * pack;
-      start_copy(stage + row * S::stride, from, column, present ? source.width : 0);
+      start_copy(stage + row * S::stride, from, column, end);
     }
+    row += step;
+    from += step * source.stride;
   }
 }
 
@@ -80,13 +85,18 @@ INLINE void store_rows(device T* column, int64_t stride, uint row, uint rows, re
   }
 }
 
-// The source's rows from `first` on.
+// The source's rows from `first` on. On a GPU a thread's columns come in adjacent pairs.
 template <int C, typename T>
 INLINE void load_tile(thread Tile<C>& tile, Source<T> source, uint first, uint lane) {
   EACH_ELEMENT(set, j, Tile<C>) {
-    const uint column = tile_column(lane, j), rows = column < source.width ? source.rows : 0;
-    tile.v[set][j] =
-        load_rows(source.data + column, source.stride, first + tile_row(lane, set), rows);
+    const uint row = first + tile_row(lane, set), column = tile_column(lane, j);
+    const uint rows = column < source.width ? source.rows : 0;
+#if ALIGNED
+    if (j % 2 == 0)
+      read_pack<2>(tile.v[set] + j, source.data + row * source.stride + column, row < rows);
+#else
+    tile.v[set][j] = load_rows(source.data + column, source.stride, row, rows);
+#endif
   }
 }
 
@@ -99,7 +109,12 @@ INLINE void store_tile(device T* matrix,
                        uint first,
                        uint lane) {
   EACH_ELEMENT(set, j, Tile<C>) {
-    const uint column = tile_column(lane, j), rows = column < like.width ? like.rows : 0;
-    store_rows(matrix + column, stride, first + tile_row(lane, set), rows, tile.v[set][j]);
+    const uint row = first + tile_row(lane, set), column = tile_column(lane, j);
+    const uint rows = column < like.width ? like.rows : 0;
+#if ALIGNED
+    if (j % 2 == 0 && row < rows) write_pack<2>(matrix + row * stride + column, tile.v[set] + j);
+#else
+    store_rows(matrix + column, stride, row, rows, tile.v[set][j]);
+#endif
   }
 }

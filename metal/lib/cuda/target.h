@@ -135,9 +135,10 @@ INLINE Words<Count> read_words(const void* p, bool present) {
 
 template <int N>
 INLINE void read_pack(float* v, const float* p, bool present) {
-  UNROLL for (int i = 0; i < N; i += 4) {
-    const Words<4> words = read_words<4>(p + i, present);
-    UNROLL for (int j = 0; j < 4; ++j) v[i + j] = __uint_as_float(words.at[j]);
+  constexpr int Count = N < 4 ? N : 4;
+  UNROLL for (int i = 0; i < N; i += Count) {
+    const Words<Count> words = read_words<Count>(p + i, present);
+    UNROLL for (int j = 0; j < Count; ++j) v[i + j] = __uint_as_float(words.at[j]);
   }
 }
 
@@ -152,10 +153,11 @@ INLINE void read_pack(float* v, const T* p, bool present) {
 
 template <int N>
 INLINE void write_pack(float* p, const float* v) {
-  UNROLL for (int i = 0; i < N; i += 4) {
-    Words<4> words;
-    UNROLL for (int j = 0; j < 4; ++j) words.at[j] = __float_as_uint(v[i + j]);
-    *reinterpret_cast<Words<4>*>(p + i) = words;
+  constexpr int Count = N < 4 ? N : 4;
+  UNROLL for (int i = 0; i < N; i += Count) {
+    Words<Count> words;
+    UNROLL for (int j = 0; j < Count; ++j) words.at[j] = __float_as_uint(v[i + j]);
+    *reinterpret_cast<Words<Count>*>(p + i) = words;
   }
 }
 

@@ -55,23 +55,28 @@ INLINE ushort to_bits(half, float x) {
 
 template <int N>
 INLINE void read_pack(thread float* v, device const float* p, bool present) {
-  const float4 raw = present ? *reinterpret_cast<device const float4*>(p) : float4(0.0f);
+  typedef metal::vec<float, N> Raw;
+  const Raw raw = present ? *reinterpret_cast<device const Raw*>(p) : Raw(0.0f);
   UNROLL for (int i = 0; i < N; ++i) v[i] = raw[i];
 }
 
 template <int N, typename T>
 INLINE void read_pack(thread float* v, device const T* p, bool present) {
-  const ushort4 raw = present ? *reinterpret_cast<device const ushort4*>(p) : ushort4(0);
+  typedef metal::vec<ushort, N> Raw;
+  const Raw raw = present ? *reinterpret_cast<device const Raw*>(p) : Raw(0);
   UNROLL for (int i = 0; i < N; ++i) v[i] = from_bits(T(), raw[i]);
 }
 
 template <int N>
 INLINE void write_pack(device float* p, thread const float* v) {
-  *reinterpret_cast<device float4*>(p) = float4(v[0], v[1], v[2], v[3]);
+  metal::vec<float, N> raw;
+  UNROLL for (int i = 0; i < N; ++i) raw[i] = v[i];
+  *reinterpret_cast<device metal::vec<float, N>*>(p) = raw;
 }
 
 template <int N, typename T>
 INLINE void write_pack(device T* p, thread const float* v) {
-  *reinterpret_cast<device ushort4*>(p) =
-      ushort4(to_bits(T(), v[0]), to_bits(T(), v[1]), to_bits(T(), v[2]), to_bits(T(), v[3]));
+  metal::vec<ushort, N> raw;
+  UNROLL for (int i = 0; i < N; ++i) raw[i] = to_bits(T(), v[i]);
+  *reinterpret_cast<device metal::vec<ushort, N>*>(p) = raw;
 }
