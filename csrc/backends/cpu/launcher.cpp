@@ -1,7 +1,9 @@
 // The CPU backend: each group is one call, and torch's threads share the groups out.
 #include "backends/cpu/launcher.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "backends/backend.h"
@@ -19,6 +21,37 @@ InstructionSet instruction_set() {
     return name == "AVX512" ? AVX512 : name == "AVX2" ? AVX2 : BASELINE;
   }();
   return chosen;
+}
+
+constexpr int64_t STEPS_IN_A_SHARE = 16;
+
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+// Each thread starts on a share of its own, so that it reads memory in one stream, and then helps
+// with what is left of the others: threads start at different times, and run at different speeds.
+bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, int64_t)> run) {
+  const int64_t threads = std::min<int64_t>(at::get_num_threads(), (groups + grain - 1) / grain);
+  const int64_t step = std::max(grain, groups / threads / STEPS_IN_A_SHARE + 1);
+  std::vector<Share> shares(threads);
+  for (int64_t i = 0; i < threads; ++i) {
+    shares[i].next = groups * i / threads;
+    shares[i].end = groups * (i + 1) / threads;
+  }
+  auto work = [&](int64_t own) {
+    for (int64_t i = 0; i < threads; ++i) {
+      Share& share = shares[(own + i) % threads];
+      for (int64_t begin;
+           share.next < share.end && (begin = share.next.fetch_add(step)) < share.end;)
+        run(begin, std::min(begin + step, share.end));
+    }
+  };
+  // at::parallel_for, as compiled into torch. Ours would need OpenMP, and on a Mac would bind to
+  // whichever copy of it the process loaded first.
+  const auto call = [](int64_t own, int64_t, void* f) { (*static_cast<decltype(work)*>(f))(own); };
+  return torch_parallel_for(0, threads, 1, call, &work) == AOTI_TORCH_SUCCESS;
 }
 
 class CpuBackend : public Backend {
@@ -41,18 +74,12 @@ class CpuBackend : public Backend {
     c10::SmallVector<void*, 32> buffers;
     for (size_t i = 0; i < dispatch.buffers.size(); ++i) buffers.push_back(address_of(dispatch, i));
     const int64_t grain = std::max<uint64_t>(1, WORK_FOR_A_THREAD / dispatch.group_work);
-    auto run = [&](int64_t begin, int64_t end) {
+    const auto run = [&](int64_t begin, int64_t end) {
       entry(buffers.data(), dispatch.params, begin, end);
     };
     if (int64_t(dispatch.groups) <= grain) return run(0, dispatch.groups);
-    // at::parallel_for, as compiled into torch. Ours would need OpenMP, and on a Mac would bind to
-    // whichever copy of it the process loaded first.
-    const auto call = [](int64_t begin, int64_t end, void* f) {
-      (*static_cast<decltype(run)*>(f))(begin, end);
-    };
-    const bool ran =
-        torch_parallel_for(0, dispatch.groups, grain, call, &run) == AOTI_TORCH_SUCCESS;
-    TORCH_CHECK(ran, variant.name, ": torch's threads could not run it");
+    TORCH_CHECK(share_out(dispatch.groups, grain, run), variant.name,
+                ": torch's threads could not run it");
   }
 };
 
