@@ -74,6 +74,14 @@ def test_all_targets_ignored(device):
     assert loss.isnan() and torch.autograd.grad(loss, logits)[0].eq(0).all()
 
 
+def test_the_loss_of_more_tokens_than_mps_sums_in_one_product(device):
+    tensors = [torch.randn(33000, 4), torch.randn(5, 4), torch.randint(5, (33000,))]
+    agree("linear_cross_entropy", tensors, device)
+    hidden, weight, target = (t.to(device) for t in tensors)
+    loss = mt.linear_cross_entropy(hidden, weight[:1].requires_grad_(), target * 0)
+    assert kernels_of(loss.backward).count("aten::mm") == (3 if device == "mps" else 2)
+
+
 def test_the_losses_hold_no_copy_of_all_the_logits():
     hidden, weight = (
         torch.randn(n, 16, dtype=torch.bfloat16, requires_grad=True) for n in (1024, 4096)
@@ -101,6 +109,22 @@ def test_more_than_eight_tokens_go_to_torch(device):
     x = torch.ones(9, 8, device=device)
     assert kernels_of(lambda: mt.linear(x[:8], x)) == ["linear_4_float_float_float"]
     assert kernels_of(lambda: mt.linear(x, x)) == ["aten::linear"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width"),
+    [((12,), 0, 8), ((13,), 3, 0), ((2, 7), 700, 200), ((3, 87), 131, 1100)],
+)
+def test_a_prompt_in_16_bits_on_the_cpu(tokens, rows, width, dtype):
+    """Small whole numbers, whose sums are exact, across the pieces that may be widened."""
+    x, weight, bias = (
+        torch.randint(-1, 2, shape).double()
+        for shape in ((*tokens, 2 * width), (width, rows), (rows,))
+    )
+    got = mt.linear(x.to(dtype)[..., ::2], weight.to(dtype).T, bias.to(dtype))
+    assert got.dtype == dtype and got.is_contiguous()
+    assert torch.equal(got.double(), x[..., ::2] @ weight + bias)
 
 
 def test_an_expert_id_out_of_range_adds_nothing(device):

@@ -57,6 +57,18 @@ def test_decoding_matches_on_a_left_padded_batch(family, device):
     assert_close(torch.stack(got.logits), torch.stack(expected.logits))
 
 
+@each_family
+@torch.no_grad()
+def test_a_16_bit_prompt_on_the_cpu_goes_through_our_linear_ops(family):
+    stock, ours = pair(family, dtype=torch.float16)
+    inputs = left_padded("cpu", length=9)
+    real = inputs["attention_mask"].bool()
+    assert_close(ours(**inputs).logits[real], stock(**inputs).logits[real], 6 * 2.0**-10)
+    launched = ours_in(lambda: ours(**inputs))
+    assert "aten::linear" in launched and "moe_gate_up" not in launched
+    assert "aten::linear" not in ours_in(lambda: ours.train()(**inputs))
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_greedy_text_is_the_same_for_batches_of_1_to_9(family, device):
     stock, ours = pair(family, device)

@@ -40,6 +40,15 @@ Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_d
   return y;
 }
 
+// Torch's sort of int64 is reported to be wrong on MPS. An id outside the table stays outside.
+Tensor sortable(const Tensor& ids, int64_t vocabulary) {
+  const Tensor flat = contiguous(ids).view(-1);
+  if (ids.scalar_type() != at::kLong) return flat.view(at::kInt);
+  if (!ids.is_mps() || vocabulary > INT32_MAX) return flat;
+  Recording::add("aten::clamp", ids.device());
+  return copied(flat.clamp(int64_t(-1), vocabulary), flat.sizes(), at::kInt);
+}
+
 Tensor embedding_backward(const Tensor& grad, const Tensor& ids, c10::SymInt vocabulary,
                           ScalarType dtype, double scale) {
   Call call("embedding_backward");
@@ -51,8 +60,8 @@ Tensor embedding_backward(const Tensor& grad, const Tensor& ids, c10::SymInt voc
   const Tensor d_table = zeroed(call.empty({vocabulary, grad.sym_size(-1)}, dtype));
   if (!needs_work(d_table) || !needs_work(grad)) return d_table;
 
-  const bool wide = ids.scalar_type() == at::kLong;
-  const Tensor flat = contiguous(ids).view(-1).view(wide ? at::kLong : at::kInt);
+  const Tensor flat = sortable(ids, d_table.size(0));
+  const bool wide = flat.scalar_type() == at::kLong;
   Recording::add("aten::sort", ids.device());
   const auto [sorted, places] = flat.sort(std::optional(true), 0, false);
   Launch launch(variant("embedding_backward", {dtype, grad.scalar_type()}), grad.device(),

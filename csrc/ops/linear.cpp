@@ -1,8 +1,7 @@
 // Linear layers that take their neighbours in. A few tokens go through our matrix-vector kernels;
 // more, or a call that needs gradients, go through torch's matrix product.
-#include <ATen/ops/linear.h>
-
 #include "backends/recorder.h"
+#include "ops/common/matmul.h"
 #include "ops/common/matvec.h"
 #include "ops/common/memory.h"
 #include "ops/common/registry.h"
@@ -18,11 +17,6 @@ bool suits_kernel(const NormedInput& input) {
 
 const char* tokens_at_a_time(const NormedInput& input) {
   return input.tokens() == 1 ? "1" : "4";
-}
-
-Tensor torch_linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {}) {
-  Recording::add("aten::linear", x.device());
-  return at::linear(x, weight, bias).contiguous();
 }
 
 void check_bias(Call& call, std::string_view name, const Tensor& bias, const Tensor& weight) {
@@ -72,7 +66,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& given
   call.data("residual", residual, shape);
   if (!Composed && x.is_meta()) return call.empty(shape, promoted_with(x, residual));
   if (!Composed && suits_kernel(input)) return project(call, input, weight, bias, residual)[0];
-  const Tensor y = torch_linear(x, weight, bias);
+  const Tensor y = torch_linear(Composed, x, weight, bias);
   if (!residual.defined()) return y;
   Recording::add("aten::add", x.device());
   return y.add(residual).contiguous();
@@ -105,7 +99,7 @@ std::vector<Tensor> multi_linear(const Tensor& x, at::TensorList weights,
   for (size_t i = 0; i < weights.size(); ++i) {
     outputs.push_back(
         fake ? call.empty(with_last(x.sym_sizes(), weights[i].sym_size(0)), x.scalar_type())
-             : torch_linear(normed, weights[i], biases[i]));
+             : torch_linear(Composed, normed, weights[i], biases[i]));
   }
   return outputs;
 }
@@ -121,7 +115,8 @@ Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up
   const uint32_t activation = activation_of(call, activation_name);
   if (Composed || !(x.is_meta() || suits_kernel(input))) {
     const Tensor normed = input.normed();
-    const Tensor gate = torch_linear(normed, gate_weight), up = torch_linear(normed, up_weight);
+    const Tensor gate = torch_linear(Composed, normed, gate_weight);
+    const Tensor up = torch_linear(Composed, normed, up_weight);
     if (Composed) return composed_gate(activation, gate, up);
     return (activation == ACTIVATION_SILU
                 ? call_op("silu_mul", {gate, up})

@@ -1,10 +1,9 @@
 // Cross entropy, from the logits or from the hidden states.
 #include "params/loss.h"
 
-#include <ATen/ops/mm.h>
-
 #include "backends/recorder.h"
 #include "ops/common/launch.h"
+#include "ops/common/matmul.h"
 #include "ops/common/memory.h"
 #include "ops/common/registry.h"
 
@@ -62,12 +61,6 @@ int64_t slice_length(int64_t length, int64_t other_length, int64_t most) {
   const int64_t elements = std::clamp<int64_t>(length * other_length / 8, 1 << 16, most);
   const int64_t fitting = std::max<int64_t>(elements / other_length, 1);
   return std::min(length, fitting > 128 ? fitting / 128 * 128 : fitting);
-}
-
-const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b) {
-  Recording::add("aten::mm", product.device());
-  at::mm_out(const_cast<Tensor&>(product), a, b);
-  return product;
 }
 
 void row_losses(const Tensor& logits, const Targets& targets, int64_t first, const Tensor& losses,

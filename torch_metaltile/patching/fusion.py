@@ -190,11 +190,14 @@ def matrix(module: Any, dtype: torch.dtype) -> Any:
     return weight
 
 
-def decode_setting(x: Tensor, setting: Setting) -> Setting | None:
-    """With the count of tokens, if the matrix-vector kernels are for this call."""
+def decode_setting(module: Any, x: Tensor, setting: Setting) -> Setting | None:
+    """None unless our linear ops are for this call. For a few tokens it has their count."""
     device, dtype, weight_dtype, autocast, grad, _ = setting
-    if grad or autocast is not None or not 0 < x.numel() <= DECODE_TOKENS * x.shape[-1]:
+    if grad or autocast is not None or x.numel() == 0:
         return None
+    if x.numel() > DECODE_TOKENS * x.shape[-1]:
+        # On many CPUs they take a 16-bit prompt several times as fast as torch does.
+        return setting if x.is_cpu and dtype.itemsize == 2 and not module.training else None
     # A compiler's count may be a symbol.
     tokens = 1 if torch.compiler.is_compiling() else x.numel() // x.shape[-1]
     return device, dtype, weight_dtype, None, False, tokens

@@ -23,7 +23,7 @@ class Head(Fusion):
         x, weight = given.get("input"), plain(module)
         if type(x) is not Tensor or weight is None or weight.dtype != x.dtype or x.dim() == 0:
             return None
-        few = decode_setting(x, setting_of(x, x.dtype))
+        few = decode_setting(module, x, setting_of(x, x.dtype))
         if few is None or not self.trials["decode"].passed(few, self):
             return None
         return self.fused(module, x, given)

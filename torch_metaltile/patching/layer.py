@@ -35,9 +35,12 @@ class Layer(Cached):
         if not trials["general"].passed(setting):
             return None
         first = second = None
-        few = decode_setting(x, setting)
+        few = decode_setting(module, x, setting)
         if few is not None:
-            first, second = self._first_half(module, x.dtype), self._second_half(module, x.dtype)
+            first = self._first_half(module, x.dtype)
+            # The experts' kernels are for a few tokens only.
+            if few[-1] or not hasattr(module.mlp, "experts"):
+                second = self._second_half(module, x.dtype)
             if first is not None and not (
                 module._modules["self_attn"].forward.trials["general"].passed(setting)
                 and trials["attention"].passed(few, self)

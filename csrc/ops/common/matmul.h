@@ -1,0 +1,14 @@
+// Matrix products that are left to torch.
+#pragma once
+#include "ops/common/checks.h"
+
+namespace metaltile {
+
+// Writes a b into `product`, and returns that.
+const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b);
+
+// x weight^T + bias, contiguous. With `differentiable`, autograd can follow it.
+Tensor torch_linear(bool differentiable, const Tensor& x, const Tensor& weight,
+                    const Tensor& bias = {});
+
+} // namespace metaltile
