@@ -2,7 +2,7 @@
 
 import argparse
 import datetime
-import importlib
+import importlib.util
 import os
 import sys
 from fnmatch import fnmatch
@@ -66,6 +66,10 @@ def main() -> int:
         return 0
     if options.rounds < 1 or not 0 < options.timeout <= LONGEST_TIMEOUT:
         parser.error(f"--rounds must be positive, and --timeout from 0 to {LONGEST_TIMEOUT}")
+    if options.rivals is not rivals.NAMES:  # by default, those that are installed
+        for name, package in rivals.PACKAGES.items():
+            if name in options.rivals and not importlib.util.find_spec(package):
+                print(f"Leaving out {name}: {package} is not installed", file=sys.stderr)
     now = datetime.datetime.now().astimezone()
     path = options.out or Path(f"build/benchmarks/{options.device}-{now:%Y%m%d-%H%M%S}.json")
     try:

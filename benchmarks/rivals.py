@@ -134,4 +134,5 @@ FUNCTIONS: dict[str, Callable[[Case, str], Function | None]] = {
     "cudnn": partial(sdpa_backend, SDPBackend.CUDNN_ATTENTION),
     "helion": helion,
 }
+PACKAGES = {"liger": "liger_kernel", "helion": "helion", "mlx": "mlx"}
 NAMES = [*FUNCTIONS, "mlx", "copy", "add"]

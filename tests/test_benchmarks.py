@@ -14,6 +14,8 @@ import torch
 from benchmarks import isolation
 from benchmarks.__main__ import main
 from benchmarks.results import FORMAT, Results, ResultsError
+from benchmarks.rivals import PACKAGES
+from benchmarks.suite import Suite
 from torch_metaltile import timing
 from torch_metaltile.manifest.loader import entries
 
@@ -38,6 +40,13 @@ def command(monkeypatch, capsys):
 
 def timed(median):
     return {"microseconds": {"ours": [median, median * 0.99, median * 1.01]}}
+
+
+def test_a_rival_that_is_not_installed_is_named(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(PACKAGES, "mlx", "no_such_package")
+    monkeypatch.setattr(Suite, "run", lambda *_: Results(RUN, {}))
+    _, printed = command("--op", "exp", "--rivals", "mlx", "--out", tmp_path / "out.json")
+    assert "Leaving out mlx: no_such_package is not installed" in printed
 
 
 def test_selection_by_op_case_and_device(command):

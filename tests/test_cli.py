@@ -51,6 +51,11 @@ def test_the_demo_goes_on_after_a_failure(command, planted_failure):
     assert len(re.findall(r"sigmoid_mul +FAILED\s+cast_to_f32 .* right", printed)) == 2
 
 
+def test_the_demo_names_an_op_that_it_leaves_out(command):
+    status, printed = command("--op", "sigmoid_mul", "--op", "acosh")
+    assert status == 0 and "no case for acosh." in printed
+
+
 def test_the_demo_says_when_it_has_nothing_to_show(command):
     status, printed = command("--op", "acosh")
     assert status == 1 and "no case for these ops" in printed

@@ -49,7 +49,7 @@ def main() -> int:
         return check.run(
             [options.device] if options.device else devices(), selected, compile_all=not options.op
         )
-    return demo.run(options.device or devices()[0], selected)
+    return demo.run(options.device or devices()[0], selected, named=bool(options.op))
 
 
 if __name__ == "__main__":

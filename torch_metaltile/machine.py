@@ -50,7 +50,8 @@ def describe(device: str) -> str:
         return torch.cuda.get_device_name()
     if device == "mps":
         return "a simulated Apple GPU" if is_simulated(device) else f"{processor()} GPU"
-    return f"{processor()}, {torch.get_num_threads()} threads, {extension.instruction_set()}"
+    threads = torch.get_num_threads()
+    return f"{processor()}, {threads} thread{'s' * (threads > 1)}, {extension.instruction_set()}"
 
 
 def versions() -> dict[str, str]:

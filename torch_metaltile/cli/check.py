@@ -51,12 +51,13 @@ def run(devices: Sequence[str], entries: Sequence[Entry], compile_all: bool = Tr
     for name, version in machine.versions().items():
         print(f"  {name}: {version}")
     cases = [case for entry in entries for case in covering_cases(entry)]
+    ops = entries[0].name if len(entries) == 1 else f"{len(entries)} ops"
     failures = []
     for device in devices:
         print(f"{device}: {machine.describe(device)}", flush=True)
         if device != "cpu" and compile_all:
             failures += _failures("kernels compiled", list(_compilations(device)))
         steps: list[Step] = [(repr(case), partial(_verify, case, device)) for case in cases]
-        failures += _failures(f"cases of {len(entries)} ops, with gradients", steps)
+        failures += _failures(f"cases of {ops}, with gradients", steps)
     print(f"FAILED: {len(failures)} in all" if failures else "All passed.")
     return int(bool(failures))

@@ -36,7 +36,7 @@ def _cells(case: Case, device: str) -> list[str]:
     ]
 
 
-def run(device: str, entries: Sequence[Entry]) -> int:
+def run(device: str, entries: Sequence[Entry], named: bool = False) -> int:
     console = Console(highlight=False)
     phases = {
         title: [c for e in entries for c in e.cases() if c.label.startswith(f"{label}/")]
@@ -67,6 +67,9 @@ def run(device: str, entries: Sequence[Entry]) -> int:
         console.print(table)
     console.print("Qwen3-30B-A3B's sizes, in bfloat16 (float32 where an op takes that).")
     console.print("Launches are ours / eager's. Each result is checked against float64.")
+    shown = {case.entry.name for cases in phases.values() for case in cases}
+    if named and (left := [entry.name for entry in entries if entry.name not in shown]):
+        console.print(f"The demo has no case for {', '.join(left)}.")
     for failure in failures:
         console.print(failure, markup=False)
     return int(bool(failures))
