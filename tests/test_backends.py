@@ -86,3 +86,15 @@ def test_the_number_of_threads_changes_no_bit():
         grads += torch.autograd.grad(mt.rms_norm(x, weight), weight, x)
     torch.set_num_threads(threads)
     assert_same_bits(*grads)
+
+
+def test_every_thread_flushes_subnormals_as_the_caller_does():
+    x = torch.full((1 << 20,), 1e-20)
+    assert mt.square(x).all()
+    torch.set_flush_denormal(True)
+    try:
+        flushed = [mt.square(x) for _ in range(5)]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not any(y.any() for y in flushed)
+    assert mt.square(x).all() and (x * x).all()

@@ -6,6 +6,9 @@
 #include <c10/util/FunctionRef.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <atomic>
+#include <cfenv>
+
 #include "backends/backend.h"
 
 namespace metaltile::cpu {
@@ -40,13 +43,20 @@ bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, in
     shares[i].next = groups * i / threads;
     shares[i].end = groups * (i + 1) / threads;
   }
+  // Whoever takes a group, it is under the caller's `set_flush_denormal`.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
   auto work = [&](int64_t own) {
+    std::fenv_t before;
+    std::fegetenv(&before);
+    std::fesetenv(&callers);
     for (int64_t i = 0; i < threads; ++i) {
       Share& share = shares[(own + i) % threads];
       for (int64_t begin;
            share.next < share.end && (begin = share.next.fetch_add(step)) < share.end;)
         run(begin, std::min(begin + step, share.end));
     }
+    std::fesetenv(&before);
   };
   // at::parallel_for, as compiled into torch. Ours would need OpenMP, and on a Mac would bind to
   // whichever copy of it the process loaded first.
