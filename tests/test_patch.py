@@ -69,6 +69,31 @@ def test_a_16_bit_prompt_on_the_cpu_goes_through_our_linear_ops(family):
     assert "aten::linear" not in ours_in(lambda: ours.train()(**inputs))
 
 
+@torch.no_grad()
+def test_a_prompt_keeps_the_rounding_of_its_norms():
+    stock, ours = pair("llama", dtype=torch.bfloat16)
+    ids = tokens(length=20)
+    got, expected = (model(ids).past_key_values.layers[0].values for model in (ours, stock))
+    assert (got == expected).float().mean() > 0.98
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("length", [2, 20])
+def test_a_sparse_weight_stays_with_its_module(length):
+    stock, ours = pair("llama", dtype=torch.bfloat16)
+    up = ours.model.layers[-1].mlp.up_proj
+    up.weight = torch.nn.Parameter(up.weight.to_sparse())
+    ids = tokens(length=length)
+    assert_close(ours(ids).logits, stock(ids).logits, 6 * 2.0**-7)
+
+
+def test_a_patched_model_exports():
+    stock, ours = pair("llama")
+    ids, options = tokens(), {"use_cache": False}
+    exported = torch.export.export(ours, (ids,), options).module()
+    assert_close(exported(ids, **options).logits, stock(ids).logits)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_greedy_text_is_the_same_for_batches_of_1_to_9(family, device):
     stock, ours = pair(family, device)

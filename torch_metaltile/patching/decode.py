@@ -1,4 +1,4 @@
-"""The two halves of a layer on the matrix-vector kernels, for a few tokens and no gradients.
+"""The two halves of a layer on the linear ops, for calls that need no gradients.
 
 A half is gathered anew at every call, so that it notices a hook or an adapter that came after
 `patch`. Gathering gives None if a module that the half would bypass has to be called.
@@ -14,11 +14,11 @@ from ..ops.moe import moe_down, moe_gate_up, moe_route
 from .attention import Attention
 from .families import Family
 from .feed_forward import MLP, Experts, MoE, activation_of, expert_weights
-from .fusion import Arguments, bare, matrix, plain, untouched
+from .fusion import Arguments, bare, is_prompt, matrix, plain, untouched
 from .norms import norm_weight
 
 # A norm's weight, epsilon and weight offset.
-Scale = tuple[Tensor, float, float]
+Scale = tuple[Tensor | None, float, float]
 
 
 def gather_norm(module: Any, family: Family, dtype: torch.dtype) -> Scale | None:
@@ -26,6 +26,11 @@ def gather_norm(module: Any, family: Family, dtype: torch.dtype) -> Scale | None
     if weight is None or weight.dtype != dtype:
         return None
     return weight, getattr(module, family.eps_name), family.weight_offset
+
+
+def with_norm(module: Any, scale: Scale, x: Tensor) -> tuple[Scale, Tensor]:
+    """A half's scale and input. Of a prompt the norm is taken first, with its own rounding."""
+    return ((None, 0.0, 0.0), module(x)) if is_prompt(x) else (scale, x)
 
 
 def gather_attention(module: Any, dtype: torch.dtype) -> Any:
@@ -115,6 +120,6 @@ def gather_feed_forward(module: Any, dtype: torch.dtype) -> Any:
 
 
 def feed_forward(gathered: Any, scale: Scale, x: Tensor, residual: Tensor | None) -> Tensor:
-    """`residual` is `x` or None."""
+    """With experts, `residual` is `x` or None."""
     sparse, weights = gathered
     return _moe(weights, scale, x, residual) if sparse else _mlp(weights, scale, x, residual)

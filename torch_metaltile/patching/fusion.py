@@ -126,6 +126,11 @@ class Fusion:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.cls.forward.__get__(self.module()))
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it."""
+        return inspect.unwrap(self.cls.forward).__code__
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"module": self.module()}
 
@@ -174,10 +179,11 @@ def untouched(module: Any) -> bool:
 
 
 def plain(module: Any, name: str = "weight") -> Any:
-    """That parameter; None if it is sharded, quantised, parametrised or missing."""
+    """That parameter; None if it is sharded, quantised, sparse, parametrised or missing."""
     parameter = module._parameters.get(name)
     # While FSDP or `functional_call` is at work, a parameter may be a mere tensor.
-    return parameter if type(parameter) is nn.Parameter or type(parameter) is Tensor else None
+    ordinary = type(parameter) is nn.Parameter or type(parameter) is Tensor
+    return parameter if ordinary and parameter.layout is torch.strided else None
 
 
 def matrix(module: Any, dtype: torch.dtype) -> Any:
@@ -190,12 +196,16 @@ def matrix(module: Any, dtype: torch.dtype) -> Any:
     return weight
 
 
+def is_prompt(x: Tensor) -> bool:
+    return x.numel() > DECODE_TOKENS * x.shape[-1]
+
+
 def decode_setting(module: Any, x: Tensor, setting: Setting) -> Setting | None:
     """None unless our linear ops are for this call. For a few tokens it has their count."""
     device, dtype, weight_dtype, autocast, grad, _ = setting
     if grad or autocast is not None or x.numel() == 0:
         return None
-    if x.numel() > DECODE_TOKENS * x.shape[-1]:
+    if is_prompt(x):
         # On many CPUs they take a 16-bit prompt several times as fast as torch does.
         return setting if x.is_cpu and dtype.itemsize == 2 and not module.training else None
     # A compiler's count may be a symbol.

@@ -70,20 +70,23 @@ class Layer(Cached):
         branch: Any = None
         if first is None:
             branch = self._mix(parts, parts["input_layernorm"](x), given)
-        elif sandwich:
-            branch = decode.attention(first[1], first[0], x, None, given)
         else:
-            x = decode.attention(first[1], first[0], x, x, given)
+            scale, h = decode.with_norm(parts["input_layernorm"], first[0], x)
+            if sandwich:
+                branch = decode.attention(first[1], scale, h, None, given)
+            else:
+                x = decode.attention(first[1], scale, h, x, given)
         if sandwich:
             branch = parts["post_attention_layernorm"](branch)
 
+        norm = parts[self.second_norm]
         if second is not None:
             x = x if branch is None else x + branch
+            scale, h = decode.with_norm(norm, second[0], x)
             if not sandwich:
-                return decode.feed_forward(second[1], second[0], x, x)
-            branch = decode.feed_forward(second[1], second[0], x, None)
+                return decode.feed_forward(second[1], scale, h, x)
+            branch = decode.feed_forward(second[1], scale, h, None)
         else:
-            norm = parts[self.second_norm]
             if branch is None:
                 branch = norm(x)
             else:

@@ -125,7 +125,7 @@ class Trial:
         try:
             with _apart(setting):
                 verdict = Verdict(True, f"agrees to {self._compare(setting):.0e}")
-                if tokens and real is not None:
+                if real is not None:
                     verdict = self._rehearse(real, setting, verdict)
         except Exception as error:
             cause = "" if isinstance(error, Disagreement) else f"{type(error).__name__}: "
