@@ -105,6 +105,16 @@ def test_matrices_of_different_heights(rows, tokens, device):
     torch.testing.assert_close(got, expected, check_device=False)
 
 
+def test_the_lists_of_multi_linear():
+    x, weight = torch.ones(2, 16), torch.ones(3, 16)
+    assert_values(mt.multi_linear(x, [weight, weight], [None, None])[1], 16)
+    with pytest.raises(RuntimeError, match="biases must be all tensors or all None"):
+        mt.multi_linear(x, [weight, weight], [torch.ones(3), None])
+    for weights in (None, weight):
+        with pytest.raises(RuntimeError, match="weights must be a list of matrices"):
+            mt.multi_linear(x, weights)
+
+
 def test_more_than_eight_tokens_go_to_torch(device):
     x = torch.ones(9, 8, device=device)
     assert kernels_of(lambda: mt.linear(x[:8], x)) == ["linear_4_float_float_float"]

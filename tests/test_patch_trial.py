@@ -163,6 +163,8 @@ def test_the_peak_is_no_higher_even_with_the_trials(family):
 
 
 def test_what_is_not_a_module_is_refused():
+    with pytest.raises(TypeError, match=r"unpatch: model must be a torch\.nn\.Module"):
+        mt.unpatch(None)
     with pytest.raises(TypeError, match=r"patch: model must be a torch\.nn\.Module, but is str"):
         mt.patch("a name")
 

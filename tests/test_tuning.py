@@ -40,6 +40,14 @@ def test_winners_are_used_on_their_own_machine_alone(monkeypatch):
     assert len(json.loads(store.path().read_text())["machines"]) == 2
 
 
+def test_a_tuned_device_still_names_a_bad_argument():
+    store.save("cpu", {KIND: {"auto": "fused-2-128"}})
+    q = torch.ones(1, 1, 64, 32)
+    for name, arguments in {"k": (None, q), "v": (q, None), "attn_mask": (q, q, True)}.items():
+        with pytest.raises(RuntimeError, match=f"{name} must be a tensor|argument '{name}'"):
+            mt.attention(q, *arguments)
+
+
 def test_wrong_and_failing_candidates_are_dropped(monkeypatch, capsys):
     def faulty(q, k, v, *rest, route, **options):
         if route == "torch":

@@ -21,7 +21,7 @@ def main() -> int:
         "tune: time the routes of attention, and store the winners",
     )
     parser.add_argument("--device", choices=devices(), help="use this device alone")
-    parser.add_argument("--op", action="append", help="only this op; may be repeated")
+    parser.add_argument("--op", action="append", help="only this op or family; may be repeated")
     parser.add_argument(
         "--dtype", action="append", choices=FLOATS, help="tune: only this; --model: load it as this"
     )

@@ -30,7 +30,7 @@ def attention(
     broadcasts; it may be given along with `is_causal`. A fully masked row is zero.
 
     `route` is `"fused"` (our kernel, for head sizes up to 256 in steps of 8), `"torch"`, or
-    `"auto"`: the faster on this device, among those whose memory stays linear.
+    `"auto"`: once tuned, the faster on this device among those whose memory stays linear.
     """
     route = tuned_route(route, q, k, v, attn_mask, is_causal)
     return ops().attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale, route=route)

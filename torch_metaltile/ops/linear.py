@@ -32,7 +32,7 @@ def linear(
 def multi_linear(
     x: Tensor,
     weights: Sequence[Tensor],
-    biases: Sequence[Tensor] | None = None,
+    biases: Sequence[Tensor | None] | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     *,
@@ -41,9 +41,15 @@ def multi_linear(
     """`h @ weight.T + bias` for each of 1 to 3 matrices, in one launch for up to 8 tokens.
 
     `h` is `x`, or with a `norm_weight` its `rms_norm`. The matrices may have different numbers of
-    rows, as those of q, k and v do, and are neither copied nor joined.
+    rows, as those of q, k and v do, and are neither copied nor joined. All have a bias, or none.
     """
+    if weights is None or isinstance(weights, Tensor):
+        raise RuntimeError("multi_linear: weights must be a list of matrices, such as [weight]")
     listed = None if biases is None else list(biases)
+    if listed and any(bias is None for bias in listed):
+        if any(bias is not None for bias in listed):
+            raise RuntimeError("multi_linear: biases must be all tensors or all None")
+        listed = None
     return ops().multi_linear(
         x, list(weights), listed, norm_weight, eps, weight_offset=weight_offset
     )

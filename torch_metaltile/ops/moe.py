@@ -16,7 +16,7 @@ __all__ = ["moe_combine", "moe_down", "moe_gate_up", "moe_route"]
 
 
 def moe_combine(values: Tensor, weights: Tensor) -> Tensor:
-    """`[T, k, H]` values summed over `k` with `[T, k]` weights."""
+    """`[N, K, H]` values summed over `K` with `[N, K]` weights."""
     return ops().moe_combine(values, weights)
 
 
@@ -38,9 +38,9 @@ def moe_gate_up(
     weight_offset: float = 0.0,
     activation: Activation = "silu",
 ) -> Tensor:
-    """`gated_linear` of each token with each of its experts, as `[T, k, I]`.
+    """`gated_linear` of each token with each of its experts, as `[N, K, F]`.
 
-    `gate_up` is `[experts, 2 I, H]`, with each expert's gate above its up. An id outside the
+    `gate_up` is `[E, 2 F, H]`, with each expert's gate above its up. An id outside the
     experts gives zeros. Each token reads its experts anew, so this is for a few tokens; a call
     that needs gradients copies the chosen experts.
     """

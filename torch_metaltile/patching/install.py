@@ -22,8 +22,7 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
     Each replacement is tried against the original at its first use on a device and dtype. In
     training mode, a call with `labels` returns no logits unless `fused_loss` is false.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"patch: model must be a torch.nn.Module, but is {type(model).__name__}")
+    _require_module("patch", model)
     report = install(model, {})
     for module in model.modules():
         if report.trials:
@@ -36,12 +35,18 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
 
 def unpatch(model: nn.Module) -> None:
     """Gives every module its original forward back."""
+    _require_module("unpatch", model)
     for module in model.modules():
         hub.release(module)
         if fusion := vars(module).get("_metaltile"):
             # A wrapper that was put around it since will go on calling it.
             fusion.active = False
             fusion.remove_from(module)
+
+
+def _require_module(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: model must be a torch.nn.Module, but is {type(model).__name__}")
 
 
 def install(model: nn.Module, trials: dict[Any, Trial]) -> Report:

@@ -18,7 +18,7 @@ class Report:
     def verdicts(self) -> list[tuple[str, str, str, Verdict]]:
         """The class, the fusion, the setting and the verdict of every trial so far."""
         return [
-            (trial.name, trial.fuses, describe(setting), verdict)
+            (trial.name, trial.fuses, describe(setting, trial.route), verdict)
             for trial in self.trials
             for setting, verdict in trial.verdicts.items()
         ]
@@ -29,7 +29,7 @@ class Report:
             unused = "" if trial.verdicts else " (not used yet)"
             lines.append(f"{count} x {trial.name}: {trial.fuses}{unused}")
             lines += [
-                f"    {describe(setting)}: {'in use' if used else 'NOT in use'}, {reason}"
+                f"    {describe(setting, trial.route)}: {'' if used else 'NOT '}in use, {reason}"
                 for setting, (used, reason) in trial.verdicts.items()
             ]
         lines += [f"{n} x {name}: left as it was, {why}" for (name, why), n in self.left.items()]

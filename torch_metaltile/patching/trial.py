@@ -20,6 +20,7 @@ from .families import Family
 # of a decode route (otherwise 0). A bare tuple, since one is made at every call.
 Setting = tuple[torch.device, torch.dtype, torch.dtype, torch.dtype | None, bool, int]
 
+DECODE_ROUTES = ("attention", "feed_forward", "decode")
 DEVICES = ("cpu", "cuda", "mps")
 # Relative RMS difference. In 16 bits it is six epsilons: the original rounds after every step.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 6 * 2.0**-10, torch.bfloat16: 6 * 2.0**-7}
@@ -48,7 +49,7 @@ def setting_of(x: Tensor, weight_dtype: torch.dtype) -> Setting:
     return device, x.dtype, weight_dtype, autocast, torch.is_grad_enabled(), 0
 
 
-def describe(setting: Setting) -> str:
+def describe(setting: Setting, route: str) -> str:
     device, dtype, weight_dtype, autocast, grad, tokens = setting
     parts = [
         f"{device} {dtype}",
@@ -56,6 +57,7 @@ def describe(setting: Setting) -> str:
         f"autocast to {autocast}" if autocast else "",
         "with gradients" if grad else "",
         f"{tokens} token{'s' * (tokens > 1)}" if tokens else "",
+        "prompts" if route in DECODE_ROUTES and not tokens else "",
     ]
     return ", ".join(filter(None, parts)).replace("torch.", "")
 
@@ -138,7 +140,7 @@ class Trial:
             self.warned = True
             warnings.warn(
                 f"torch_metaltile: {self.name} runs without '{self.fuses}' on "
-                f"{describe(setting)}: {verdict.reason}",
+                f"{describe(setting, self.route)}: {verdict.reason}",
                 PatchWarning,
                 stacklevel=2,
             )

@@ -37,7 +37,9 @@ def tuned_route(
     if device not in winners and not torch.compiler.is_compiling():
         winners[device] = store.load(device)
     known = winners.get(device)
-    if not known or q.dim() != 4 or (mask is not None and mask.requires_grad):
+    if not known or q.dim() != 4 or not (isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return route
+    if mask is not None and (not isinstance(mask, Tensor) or mask.requires_grad):
         return route
     queries, width = q.shape[2:]
     if queries < FEWEST_QUERIES or not fits_kernel(width):
