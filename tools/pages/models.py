@@ -59,7 +59,7 @@ def models_page(rows: Sequence[Row]) -> str:
     for file in dict.fromkeys(row.file for row in rows):
         own = [row for row in rows if row.file == file]
         blocks += [
-            f"## {text(own[0].run['hardware'])}: {text(Path(file).stem)}",
+            f"## {text(own[0].run['hardware'])}",
             table([run_cells(own[0], "")]),
             table([_cells(row, rivals(own)) for row in own if "error" not in row.fields], WORDS),
             table(list(failures(own))),
