@@ -2,7 +2,7 @@
 
 import argparse
 import datetime
-import importlib.util
+import importlib
 import os
 import sys
 from fnmatch import fnmatch
@@ -67,9 +67,8 @@ def main() -> int:
     if options.rounds < 1 or not 0 < options.timeout <= LONGEST_TIMEOUT:
         parser.error(f"--rounds must be positive, and --timeout from 0 to {LONGEST_TIMEOUT}")
     if options.rivals is not rivals.NAMES:  # by default, those that are installed
-        for name, package in rivals.PACKAGES.items():
-            if name in options.rivals and not importlib.util.find_spec(package):
-                print(f"Leaving out {name}: {package} is not installed", file=sys.stderr)
+        for name in filter(rivals.is_missing, options.rivals):
+            print(f"Leaving out {name}: {rivals.PACKAGES[name]} is not installed", file=sys.stderr)
     now = datetime.datetime.now().astimezone()
     path = options.out or Path(f"build/benchmarks/{options.device}-{now:%Y%m%d-%H%M%S}.json")
     try:

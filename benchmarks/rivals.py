@@ -14,6 +14,12 @@ from torch_metaltile.ops.xsa import repeated
 
 Function = Callable[..., Any]
 
+PACKAGES = {"liger": "liger_kernel", "helion": "helion", "mlx": "mlx"}
+
+
+def is_missing(name: str) -> bool:
+    return name in PACKAGES and not importlib.util.find_spec(PACKAGES[name])
+
 
 def _compiled(function: Function) -> Function:
     return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), dynamic=False)
@@ -48,7 +54,7 @@ def sdpa_backend(backend: SDPBackend, case: Case, device: str) -> Function | Non
 
 
 def liger(case: Case, device: str) -> Function | None:
-    if device != "cuda" or not importlib.util.find_spec("liger_kernel"):
+    if device != "cuda" or is_missing("liger"):
         return None
     from liger_kernel import ops
 
@@ -74,7 +80,7 @@ def liger(case: Case, device: str) -> Function | None:
 
 def helion(case: Case, device: str) -> Function | None:
     values = case.values
-    if case.entry.name != "xsa" or device != "cuda" or not importlib.util.find_spec("helion"):
+    if case.entry.name != "xsa" or device != "cuda" or is_missing("helion"):
         return None
     if case.backward or values.get("is_causal") or values["QH"] != values["KH"]:
         return None
@@ -89,7 +95,7 @@ def helion(case: Case, device: str) -> Function | None:
 
 def mlx(case: Case, device: str) -> Callable[..., Callable[[], object]] | None:
     """Unlike the others, gives a function that copies the arguments to MLX and returns the call."""
-    if device == "cuda" or case.backward or not importlib.util.find_spec("mlx"):
+    if device == "cuda" or case.backward or is_missing("mlx"):
         return None
     import mlx.core as mx
 
@@ -134,5 +140,4 @@ FUNCTIONS: dict[str, Callable[[Case, str], Function | None]] = {
     "cudnn": partial(sdpa_backend, SDPBackend.CUDNN_ATTENTION),
     "helion": helion,
 }
-PACKAGES = {"liger": "liger_kernel", "helion": "helion", "mlx": "mlx"}
 NAMES = [*FUNCTIONS, "mlx", "copy", "add"]
