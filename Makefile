@@ -1,6 +1,7 @@
 # Written for GNU make 3.81 and BSD tools too, which is what a Mac has.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+# A Mac takes the newest torch, since each release mends some of its MPS kernels.
+TORCH ?= $(if $(filter Darwin,$(shell uname)),torch,torch==2.13.0)
 PY := .venv/bin/python
 native = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.mm' -o -name '*.metal')
 # Not a .clang-format in metal/, which holds only what the wheel carries.

@@ -42,6 +42,22 @@ def test_a_scalar_on_the_device_needs_no_synchronisation():
     assert x.grad[0, 0] == 34
 
 
+OWN_CONTEXT = """
+import ctypes, torch, torch_metaltile as mt
+x, y = torch.ones(8, device="cuda"), torch.empty(8, device="cuda")
+driver, own, after = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+assert driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
+mt.neg(x, out=y)
+driver.cuCtxPopCurrent_v2(ctypes.byref(after))
+print(after.value == own.value, y.sum().item())
+"""
+
+
+@needs_cuda
+def test_a_callers_own_context_is_restored():
+    assert python("-c", OWN_CONTEXT).stdout.split() == ["True", "-8.0"]
+
+
 GRAPH = """
 import torch, torch_metaltile as mt
 x = torch.zeros(8, 256, device="cuda")

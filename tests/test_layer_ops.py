@@ -61,11 +61,11 @@ def test_extreme_logits_and_targets(device):
         [[1e30, 0, -torch.inf]] * 4 + [[0, torch.nan, 0]], device=device, requires_grad=True
     )
     loss = mt.cross_entropy(
-        logits, torch.tensor([0, 2, -100, 3, 0], device=device), reduction="none"
+        logits, torch.tensor([0, 2, -100, 1, 0], device=device), reduction="none"
     )
-    assert_same_bits(loss, torch.tensor([0, torch.inf, 0, torch.nan, torch.nan]))
+    assert_same_bits(loss, torch.tensor([0, torch.inf, 0, 1e30, torch.nan]))
     [grad] = torch.autograd.grad(loss.sum(), logits)
-    assert grad[:3].tolist() == [[0, 0, 0], [1, 0, -1], [0, 0, 0]] and grad[3:].isnan().all()
+    assert grad[:3].tolist() == [[0, 0, 0], [1, 0, -1], [0, 0, 0]] and grad[4].isnan().all()
 
 
 def test_all_targets_ignored(device):

@@ -14,7 +14,12 @@ from .macos_build import cross, loader, macho, wheels
 pytestmark = [pytest.mark.slow, linux_only]
 
 OLDEST = "torch=={}.{}.0".format(*OLDEST_TORCH)
-STAND_IN = (cross.SDK / "Metal.framework/Headers/Metal.h").read_text()
+# With a floor, so that a pip which is kept from new releases fails instead of testing an old one.
+NEWEST = (cross.SDK.parent / "requirements.txt").read_text().splitlines()[-1]
+STAND_IN = "".join(
+    (cross.SDK / f"{name}.framework/Headers/{name}.h").read_text()
+    for name in ("Foundation", "Metal")
+)
 
 
 def mac_with(requirement):
@@ -23,13 +28,15 @@ def mac_with(requirement):
     return recipe.Target(folder / "torch", version, system="Darwin", machine="arm64")
 
 
-@pytest.mark.parametrize("requirement", [OLDEST, "torch"], ids=["oldest", "newest"])
+@pytest.mark.parametrize("requirement", [OLDEST, NEWEST], ids=["oldest", "newest"])
 def test_the_extension_links(requirement, capsys):
     target = mac_with(requirement)
     with capsys.disabled():
         print(f"\nbuilding for macOS against torch {target.torch_version}")
     torch = loader.libraries_of(target.torch_folder)
-    folder = wheels.FOLDER / f"for {requirement}"  # with a space, as many a Mac's paths have
+    folder = (
+        wheels.FOLDER / f"for {target.torch_version}"
+    )  # with a space, as many a Mac's paths have
     for sdk in (14, 15):
         path = cross.build(recipe.extension(ROOT, target, folder), folder, sdk)
         binary = macho.read(path)
@@ -85,31 +92,43 @@ def test_what_macos_14_lacks_is_caught(tmp_path, statement, sdk, reason):
 @pytest.fixture(scope="module")
 def metal_cpp():
     """Apple's open-source C++ binding of Metal, which MLX's wheel carries."""
-    headers = "mlx/include/metal_cpp/Metal/"
+    headers = "mlx/include/metal_cpp/"
     folder, _ = wheels.unpacked("mlx-metal", [headers])
-    return "".join(path.read_text() for path in (folder / headers).glob("*.hpp"))
+    return "".join(path.read_text() for path in (folder / headers).glob("*/*.hpp"))
+
+
+def in_cpp(objective_c):
+    """A pattern for metal-cpp's spelling of a type."""
+    name = re.sub(r"id<(\w+)>", r"\1*", objective_c).replace("BOOL", "bool")
+    return "(?:const )?" + re.sub(r"^(MTL|NS)", r"(?:\1::)?", re.escape(name))
 
 
 def test_the_stand_in_has_metals_selectors(metal_cpp):
     """The bridge compiles only if the stand-in declares all that it sends."""
+    classes = re.findall(r"@(?:interface|protocol) (MTL|NS)(\w+) (.*?)@end", STAND_IN, re.DOTALL)
     methods = [
-        (owner, *method)
-        for owner, body in re.findall(r"@interface MTL(\w+)(.*?)@end", STAND_IN, re.DOTALL)
-        for method in re.findall(r"- \((\w+)\)(\w+):\((\w+)\)\w+[^:;]*;", body)
+        (f"{prefix}::{owner}", *method)
+        for prefix, owner, body in classes
+        for method in re.findall(r"- \(([^)]+)\)([^;]+);", body)
     ]
     assert len(methods) == len(re.findall(r"^[-+] |@property", STAND_IN, re.MULTILINE)) > 0
-    for owner, result, name, argument in methods:
-        argument = argument.replace("MTL", "MTL::").replace("BOOL", "bool")
-        sends = rf"{result} MTL::{owner}::\w+\({argument} \w+\)\s*{{[^}}]*_SEL\({name}_\)"
-        assert re.search(sends, metal_cpp), name
-        assert re.search(rf'_DEF_SEL\({name}_,\s*"{name}:"\)', metal_cpp), name
+    for owner, result, rest in methods:
+        parts = re.findall(r"(\w+):\(([^)]+)\)", rest)
+        selector = "".join(f"{name}:" for name, _ in parts) or rest
+        symbol = selector.replace(":", "_")
+        arguments = ", ".join(rf"{in_cpp(kind)} \w+" for _, kind in parts)
+        sends = rf"{in_cpp(result)} {owner}::\w+\({arguments}\)[ const]*\s*{{[^}}]*_SEL\({symbol}\)"
+        assert re.search(sends, metal_cpp), selector
+        assert re.search(rf'_DEF_SEL\({symbol},\s*"{selector}"\)', metal_cpp), selector
 
 
 def test_the_stand_in_has_metals_enum_values(metal_cpp):
     enums = re.findall(r"enum MTL(\w+) : NS(\w+) {(.*?)}", STAND_IN, re.DOTALL)
     assert len(enums) == STAND_IN.count("enum ") > 0
     for name, integer, body in enums:
-        published = re.search(rf"_MTL_ENUM\(NS::{integer}, {name}\) {{([^}}]*)", metal_cpp)
+        published = re.search(
+            rf"_MTL_(?:ENUM|OPTIONS)\(NS::{integer}, {name}\) {{([^}}]*)", metal_cpp
+        )
         assert published, name
         ours = {value.strip().removeprefix("MTL") for value in body.split(",")}
         assert ours <= {value.strip() for value in published[1].split(",")}

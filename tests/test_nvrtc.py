@@ -19,3 +19,11 @@ def test_every_variant_compiles(family, aligned):
         for variant in some:
             code = extension.compile_cuda(variant.name, aligned, capability)
             assert code.startswith(b"\x7fELF") and variant.name.encode() in code
+
+
+def test_a_gpu_that_nvrtc_does_not_know():
+    """It gets PTX, which the driver compiles for any later architecture."""
+    assert b".target sm_90\n" in extension.compile_cuda("total_loss_float", True, 95)
+    assert b".target sm_1" in extension.compile_cuda("total_loss_float", True, 990)
+    with pytest.raises(RuntimeError, match=r"capability, 3\.0, is too old"):
+        extension.compile_cuda("total_loss_float", True, 30)

@@ -12,7 +12,7 @@ from tools import compile_metal
 from torch_metaltile._build import binaries, builder, recipe, toolchain
 from torch_metaltile._native import extension
 
-from .helpers import python
+from .helpers import python, run
 
 
 def assert_refused(call, reason):
@@ -33,9 +33,11 @@ def mac(monkeypatch, tmp_path):
     mac = SimpleNamespace(
         system="Darwin", machine="arm64", release="14.0", tools=(0, tmp_path), sdk=(0, "14.0")
     )
+    mac.clang = (0, "")
 
     def answer(command, **options):
-        status, text = {"/usr/bin/xcode-select": mac.tools, "/usr/bin/xcrun": mac.sdk}[command[0]]
+        answers = {"xcode-select": mac.tools, "xcrun": mac.sdk, "clang++": mac.clang}
+        status, text = answers[command[0].removeprefix("/usr/bin/")]
         streams = ("", f"{text}\n") if status else (f"{text}\n", "")
         return subprocess.CompletedProcess(command, status, *streams)
 
@@ -64,6 +66,7 @@ def test_a_mac_uses_apples_compiler(mac, release):
         ("tools", (0, "/Applications/Deleted.app"), "xcode-select --install"),
         ("sdk", (69, "\nYou have not agreed\nto the license"), "not agreed to the license"),
         ("sdk", (0, "13.3"), "macOS 14 SDK or later, not 13.3"),
+        ("clang", (1, "fatal error: 'cstdint' file not found"), "<cstdint>; reinstall them"),
     ],
 )
 def test_an_unfit_machine(mac, name, value, reason):
@@ -77,6 +80,17 @@ def test_too_old_a_python(script):
     done = python("-c", f"{pretend}; runpy.run_path({script!r})", check=False)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "needs Python 3.10 or later, and this is 3.9.6" in line
+
+
+@pytest.mark.parametrize(
+    ("system", "wanted"), [("Darwin", "'torch'"), ("Linux", "'torch==2.13.0'")]
+)
+def test_the_torch_that_setup_installs(tmp_path, monkeypatch, system, wanted):
+    write_script(tmp_path / "uname", f"echo {system}")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for inherited in ("TORCH", "MAKEFLAGS"):
+        monkeypatch.delenv(inherited, raising=False)
+    assert wanted in run("make", "--dry-run", "--always-make", ".venv/installed").stdout
 
 
 def test_no_compiler():

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ._build.binaries import cache_folder, matching_binary
+from ._build.toolchain import CompilerError as CompilerError
 
 
 def _load(path: Path) -> Any:

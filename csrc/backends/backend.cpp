@@ -51,7 +51,8 @@ std::string cuda_source(const Variant& variant, bool aligned) {
   return source(variant.family->cuda_text, variant.cuda_entry, aligned);
 }
 
-void* address_of(const Dispatch& dispatch, size_t i) {
+void* address_of(const Dispatch& dispatch, size_t i, Report* report) {
+  if (dispatch.variant.buffers[i] == REPORT) return report;
   const at::TensorBase& tensor = dispatch.buffers[i];
   if (!tensor.defined()) return nullptr;
   // Asking for a mutable pointer gives a copy-on-write tensor its own memory.

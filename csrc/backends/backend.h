@@ -7,11 +7,12 @@
 #include <string_view>
 
 #include "backends/variant.h"
-
-// For backends that live in another library.
-#define METALTILE_API __attribute__((visibility("default")))
+#include "runtime/errors.h"
 
 namespace metaltile {
+
+// The letter of a `Report` buffer, which the backend supplies.
+constexpr char REPORT = 'R';
 
 // What a launch plan needs to know of a device.
 struct Traits {
@@ -51,6 +52,8 @@ class METALTILE_API Backend {
   // Compiles the variant, if it has not been.
   virtual void prepare(const Variant& /*variant*/, bool /*aligned*/, c10::Device /*device*/) {}
   virtual void run(const Dispatch& dispatch) = 0;
+
+  DeferredErrors errors;
 };
 
 // Backends are never destroyed: releasing GPU objects at exit has crashed.
@@ -64,6 +67,6 @@ METALTILE_API std::string mps_source(const Variant& variant, bool aligned);
 std::string cuda_source(const Variant& variant, bool aligned);
 
 // The address of buffer i, on a device that has addresses.
-void* address_of(const Dispatch& dispatch, size_t i);
+void* address_of(const Dispatch& dispatch, size_t i, Report* report);
 
 } // namespace metaltile

@@ -16,13 +16,18 @@ enum Reduction { MEAN, SUM, NONE };
 
 struct Targets {
   Tensor flat;
+  int64_t classes;
   int64_t ignore_index;
 
-  Targets(const Tensor& target, int64_t ignore)
-      : flat(contiguous(target).view(-1)), ignore_index(ignore) {}
+  Targets(const Tensor& target, int64_t classes, int64_t ignore)
+      : flat(contiguous(target).view(-1)), classes(classes), ignore_index(ignore) {}
   LossParams params(const Launch& launch, RowScalar scale = {}, int64_t first_column = 0) const {
-    return {launch.map(), scale, ignore_index, first_column, flat.scalar_type() == at::kLong,
-            false};
+    return {.map = launch.map(),
+            .scale = scale,
+            .ignore_index = ignore_index,
+            .first_column = first_column,
+            .classes = uint32_t(classes),
+            .wide_targets = flat.scalar_type() == at::kLong};
   }
 };
 
@@ -53,12 +58,21 @@ void check_saved(Call& call, const Tensor& scale, const Tensor& target, const Te
   call.data("statistics", statistics, {target.sym_numel(), 2}, at::kFloat);
 }
 
-// The logits of a slice: an eighth of them all, within limits. The backward pass takes smaller
-// slices, since it comes when a model holds the most memory.
+// The most elements in a slice of a product. The backward pass takes smaller slices of the logits,
+// since it comes when a model holds the most memory.
 constexpr int64_t FORWARD_SLICE = 1 << 26, BACKWARD_SLICE = 1 << 24, SHARE_SLICE = 1 << 22;
 
-int64_t slice_length(int64_t length, int64_t other_length, int64_t most) {
-  const int64_t elements = std::clamp<int64_t>(length * other_length / 8, 1 << 16, most);
+// On some processors, such as those with AVX-512 but no bfloat16 instructions, torch computes a
+// whole 16-bit product in float32 scratch first. The product then takes three times its size.
+bool may_need_scratch(const Tensor& operand) {
+  return operand.is_cpu() && operand.element_size() == 2;
+}
+
+// How much of `length` to take at a time, so that a slice of a product of `operand` needs an eighth
+// of the whole product's memory, within limits.
+int64_t slice_length(const Tensor& operand, int64_t length, int64_t other_length, int64_t most) {
+  const int64_t slices = may_need_scratch(operand) ? 3 * 8 : 8;
+  const int64_t elements = std::clamp<int64_t>(length * other_length / slices, 1 << 16, most);
   const int64_t fitting = std::max<int64_t>(elements / other_length, 1);
   return std::min(length, fitting > 128 ? fitting / 128 * 128 : fitting);
 }
@@ -79,8 +93,8 @@ void row_losses(const Tensor& logits, const Targets& targets, int64_t first, con
 
 // `fill` computes the loss and the statistics of every row.
 template <typename Fill>
-Results reduce(Call& call, const Tensor& target, int64_t ignore_index, std::string_view reduction,
-               Fill fill) {
+Results reduce(Call& call, const Tensor& target, const c10::SymInt& classes, int64_t ignore_index,
+               std::string_view reduction, Fill fill) {
   const auto how = call.option("reduction", reduction, {"mean", "sum", "none"});
   const Tensor losses = call.empty(target.sym_sizes(), at::kFloat);
   const Tensor statistics = call.empty({target.sym_numel(), 2}, at::kFloat);
@@ -89,23 +103,28 @@ Results reduce(Call& call, const Tensor& target, int64_t ignore_index, std::stri
   if (loss.is_meta()) return {loss, statistics, divisor};
   REQUIRE(call, target.numel() <= MAX_ROW_WIDTH, "target must have under 2^31 elements, but has ",
           target.numel());
-  const Targets targets(target, ignore_index);
+  const Targets targets(target, classes.expect_int(), ignore_index);
   if (target.numel() > 0) fill(targets, losses, statistics);
-  if (how != NONE) {
-    Launch launch(variant("total_loss", {at::kFloat}), loss.device(), Matrix(losses.sizes(), 0),
-                  Teams::on_whole_rows(4));
-    launch.rows(losses).elements(targets.flat).elements(loss).elements(divisor);
-    LossParams params = targets.params(launch);
-    params.mean = how == MEAN;
-    launch.run(params);
-  }
+  // This launch also checks the targets, so it runs even when no total is wanted.
+  Launch launch(variant("total_loss", {at::kFloat}), loss.device(), Matrix(losses.sizes(), 0),
+                Teams::on_whole_rows(4));
+  launch.rows(losses).elements(targets.flat);
+  for (const Tensor& total : {loss, divisor})
+    launch.elements(how == NONE ? call.empty({}, at::kFloat) : total);
+  LossParams params = targets.params(launch.report());
+  params.mean = how == MEAN;
+  params.complaint = complaint(std::string(call.name()) + ": target must be in [0, " +
+                               std::to_string(targets.classes) + ") or be ignore_index (" +
+                               std::to_string(ignore_index) + "), but holds ");
+  launch.run(params);
   return {loss, statistics, divisor};
 }
 
+// Without `logits`, they are in `d_logits`.
 void logit_gradients(const Tensor& logits, const Tensor& d_logits, const Targets& targets,
                      const Tensor& statistics, const Tensor& scale, int64_t first_column) {
-  Launch launch(variant("loss_backward", {logits.scalar_type()}), logits.device(),
-                Matrix::by_last_dimension(logits.sizes()), Teams::on_pieces());
+  Launch launch(variant("loss_backward", {d_logits.scalar_type()}), d_logits.device(),
+                Matrix::by_last_dimension(d_logits.sizes()), Teams::on_pieces());
   launch.rows(logits).rows(d_logits).elements(targets.flat).elements(contiguous(statistics));
   const RowScalar scalar = launch.scalar(scale.unsqueeze(-1));
   launch.run(targets.params(launch, scalar, first_column));
@@ -115,7 +134,7 @@ Results cross_entropy_forward(const Tensor& logits, const Tensor& target, int64_
                               std::string_view reduction) {
   Call call("cross_entropy");
   check_logits(call, logits, target);
-  return reduce(call, target, ignore_index, reduction,
+  return reduce(call, target, logits.sym_size(-1), ignore_index, reduction,
                 [&](const Targets& targets, const Tensor& losses, const Tensor& statistics) {
                   row_losses(logits, targets, 0, losses, statistics);
                 });
@@ -128,7 +147,8 @@ Tensor cross_entropy_backward(const Tensor& scale, const Tensor& logits, const T
   check_saved(call, scale, target, statistics);
   const Tensor d_logits = call.empty(logits.sym_sizes(), logits.scalar_type());
   if (needs_work(d_logits))
-    logit_gradients(logits, d_logits, {target, ignore_index}, statistics, scale, 0);
+    logit_gradients(logits, d_logits, {target, logits.size(-1), ignore_index}, statistics, scale,
+                    0);
   return d_logits;
 }
 
@@ -138,15 +158,17 @@ Results linear_cross_entropy_forward(const Tensor& hidden, const Tensor& weight,
                                      std::string_view reduction) {
   Call call("linear_cross_entropy");
   check_linear(call, hidden, weight, target);
-  return reduce(call, target, ignore_index, reduction,
+  return reduce(call, target, weight.sym_size(0), ignore_index, reduction,
                 [&](const Targets& targets, const Tensor& losses, const Tensor& statistics) {
                   const int64_t tokens = target.numel(),
-                                step = slice_length(tokens, weight.size(0), FORWARD_SLICE);
+                                step = slice_length(hidden, tokens, weight.size(0), FORWARD_SLICE);
                   const Tensor rows = hidden.reshape({tokens, hidden.size(-1)});
                   const Tensor logits = call.empty({step, weight.size(0)}, hidden.scalar_type());
                   for (int64_t first = 0; first < tokens; first += step) {
                     const Tensor some = rows.slice(0, first, first + step);
-                    row_losses(multiply(logits.narrow(0, 0, some.size(0)), some, weight.t()),
+                    const Tensor part = logits.narrow(0, 0, some.size(0));
+                    // On MPS, torch 2.11 leaves a product over no terms unwritten.
+                    row_losses(some.numel() > 0 ? multiply(part, some, weight.t()) : zeroed(part),
                                targets, first, losses, statistics);
                   }
                 });
@@ -168,19 +190,23 @@ std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, co
   const Tensor d_weight = for_weight ? call.empty(weight.sym_sizes(), dtype) : Tensor();
   if (!needs_work(hidden)) return {d_hidden, zeroed(d_weight)};
 
-  const int64_t tokens = target.numel(), vocabulary = weight.size(0),
-                step = slice_length(vocabulary, tokens, BACKWARD_SLICE);
-  const Targets targets(target, ignore_index);
+  const int64_t tokens = target.numel(), vocabulary = weight.size(0), width = weight.size(1);
+  int64_t step = slice_length(hidden, vocabulary, tokens, BACKWARD_SLICE);
+  int64_t batch = std::clamp<int64_t>(SHARE_SLICE / width, 1, tokens);
+  if (may_need_scratch(hidden)) { // the two gradients are products too
+    if (for_weight) step = std::min(step, slice_length(hidden, vocabulary, width, SHARE_SLICE));
+    batch = slice_length(hidden, tokens, width, SHARE_SLICE);
+  }
+  const Targets targets(target, vocabulary, ignore_index);
   const Tensor rows = hidden.reshape({tokens, -1}),
                row_scale = scale.dim() ? scale.reshape(-1) : scale;
   const Tensor buffer = call.empty({tokens * step}, dtype);
-  const int64_t batch = std::clamp<int64_t>(SHARE_SLICE / rows.size(1), 1, tokens);
-  const Tensor share = for_hidden ? call.empty({batch, rows.size(1)}, dtype) : Tensor();
+  const Tensor share = for_hidden ? call.empty({batch, width}, dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
     const Tensor some = weight.slice(0, first, first + step);
     const Tensor logits =
         multiply(buffer.narrow(0, 0, tokens * some.size(0)).view({tokens, -1}), rows, some.t());
-    logit_gradients(logits, logits, targets, statistics, row_scale, first);
+    logit_gradients(Tensor(), logits, targets, statistics, row_scale, first);
     if (for_weight) multiply(d_weight.slice(0, first, first + step), logits.t(), rows);
     for (int64_t token = 0; for_hidden && token < tokens; token += batch) {
       const Tensor sum = d_hidden.view_as(rows).slice(0, token, token + batch);

@@ -69,7 +69,7 @@ class Variant:
         letters = ""
         for buffer in self.kernel.bound[:-1]:
             element = given.get(buffer.element, buffer.element)
-            letter = element[0] if element in TYPE_SETS["floats"] else "x"
+            letter = element[0] if element in (*TYPE_SETS["floats"], "Report") else "x"
             letters += letter if "const" in buffer.type.split() else letter.upper()
         return letters
 

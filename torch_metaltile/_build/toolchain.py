@@ -17,6 +17,10 @@ class BuildError(ImportError):
         super().__init__(f"torch_metaltile cannot build its extension: {reason}")
 
 
+class CompilerError(RuntimeError):
+    """A kernel could not be compiled on this machine, as when there is no compiler."""
+
+
 def _ask(*command: str, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
@@ -56,6 +60,13 @@ def compiler() -> list[str]:
     ]
     if not shutil.which(command[0]):
         raise BuildError(f"no C++ compiler ({command[0]} was not found); install one, or set CXX")
+    # An update of the tools can leave an old, empty copy of the C++ headers in front of the SDK's.
+    probe = ("-xc++", "-fsyntax-only", "-include", "cstdint", os.devnull)
+    if system == "Darwin" and "'cstdint' file not found" in _ask(*command, *probe).stderr:
+        raise BuildError(
+            "the Command Line Tools cannot find <cstdint>; reinstall them with "
+            "`sudo rm -rf /Library/Developer/CommandLineTools && xcode-select --install`"
+        )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python's headers are missing; install them (on Debian, python3-dev)")
     return command

@@ -19,9 +19,11 @@ def cross_entropy(
 ) -> Tensor:
     """Torch's loss, in float32, with no float32 copy of the logits.
 
-    The classes are the last dimension: `logits` is `[..., vocab]` and `target` is `[...]`. Any
-    other target outside `[0, vocab)` than `ignore_index` makes its loss and gradient NaN, since
-    raising would take a synchronisation.
+    The classes are the last dimension: `logits` is `[..., vocab]` and `target` is `[...]`.
+
+    A target outside `[0, vocab)` that is not `ignore_index` raises `RuntimeError`, on the CPU at
+    once. A GPU is not waited for: the error comes, once, from our first launch after the GPU has
+    met the target. Until then that row counts as ignored, and its gradient is zero.
     """
     return ops().cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
 
@@ -36,8 +38,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, target)`, never holding all the logits.
 
-    It holds an eighth of them at a time, but no more than 2^26 and no fewer than 2^16, and
-    computes them again, up to 2^24 at a time, in the backward pass.
+    It takes an eighth of their memory, but holds no more than 2^26 of them and no fewer than 2^16,
+    and computes them again, up to 2^24 at a time, in the backward pass.
     """
     return ops().linear_cross_entropy(
         hidden, weight, target, ignore_index=ignore_index, reduction=reduction

@@ -82,14 +82,21 @@ class CpuBackend : public Backend {
     const Variant& variant = dispatch.variant;
     const CpuEntry entry = variant.family->cpu_entries[instruction_set()][variant.index_in_family];
     c10::SmallVector<void*, 32> buffers;
-    for (size_t i = 0; i < dispatch.buffers.size(); ++i) buffers.push_back(address_of(dispatch, i));
+    Report report{};
+    for (size_t i = 0; i < dispatch.buffers.size(); ++i)
+      buffers.push_back(address_of(dispatch, i, &report));
     const int64_t grain = std::max<uint64_t>(1, WORK_FOR_A_THREAD / dispatch.group_work);
     const auto run = [&](int64_t begin, int64_t end) {
       entry(buffers.data(), dispatch.params, begin, end);
     };
-    if (int64_t(dispatch.groups) <= grain) return run(0, dispatch.groups);
-    TORCH_CHECK(share_out(dispatch.groups, grain, run), variant.name,
-                ": torch's threads could not run it");
+    if (int64_t(dispatch.groups) <= grain) {
+      run(0, dispatch.groups);
+    } else {
+      TORCH_CHECK(share_out(dispatch.groups, grain, run), variant.name,
+                  ": torch's threads could not run it");
+    }
+    const std::optional<std::string> message = take_message(report);
+    TORCH_CHECK(!message, *message);
   }
 };
 

@@ -26,6 +26,10 @@ struct Nvrtc {
   CUDA_FUNCTION(nvrtcGetProgramLog, void*, char*);
   CUDA_FUNCTION(nvrtcGetCUBINSize, void*, size_t*);
   CUDA_FUNCTION(nvrtcGetCUBIN, void*, char*);
+  CUDA_FUNCTION(nvrtcGetPTXSize, void*, size_t*);
+  CUDA_FUNCTION(nvrtcGetPTX, void*, char*);
+  CUDA_FUNCTION(nvrtcGetNumSupportedArchs, int*);
+  CUDA_FUNCTION(nvrtcGetSupportedArchs, int*);
   CUDA_FUNCTION(nvrtcDestroyProgram, void**);
 };
 
@@ -34,9 +38,23 @@ const Nvrtc& nvrtc() {
   return instance;
 }
 
+// The newest architecture that NVRTC knows and that a GPU of this capability can run.
+int nearest_known(int capability) {
+  int count = 0, nearest = 0;
+  nvrtc().nvrtcGetNumSupportedArchs(&count);
+  std::vector<int> known(count);
+  nvrtc().nvrtcGetSupportedArchs(known.data());
+  for (int each : known)
+    if (each <= capability) nearest = std::max(nearest, each);
+  TORCH_CHECK(nearest > 0, "torch_metaltile: this GPU's compute capability, ", capability / 10, ".",
+              capability % 10, ", is too old for the NVRTC of this torch");
+  return nearest;
+}
+
 std::vector<std::string> options_for(int capability) {
+  const int nearest = nearest_known(capability);
   // No contraction: the kernels write fma where they want one. 1097 is for Metal's attributes.
-  return {"--gpu-architecture=sm_" + std::to_string(capability),
+  return {c10::str("--gpu-architecture=", nearest == capability ? "sm_" : "compute_", nearest),
           "--std=c++17",
           "-default-device",
           "--fmad=false",
@@ -91,12 +109,17 @@ std::string compile(const std::string& source, const std::string& name, int capa
   for (const std::string& option : options) pointers.push_back(option.c_str());
   const bool compiled = api.nvrtcCompileProgram(program, pointers.size(), pointers.data()) == 0;
 
-  size_t size = 0;
-  (compiled ? api.nvrtcGetCUBINSize : api.nvrtcGetProgramLogSize)(program, &size);
-  std::string result(size, '\0');
-  (compiled ? api.nvrtcGetCUBIN : api.nvrtcGetProgramLog)(program, result.data());
-  TORCH_CHECK(compiled, "NVRTC could not compile ", name, ":\n", result.c_str());
-  return result;
+  const auto output = [&](auto get_size, auto get) {
+    size_t size = 0;
+    get_size(program, &size);
+    std::string text(size, '\0');
+    get(program, text.data());
+    return text;
+  };
+  TORCH_CHECK(compiled, "NVRTC could not compile ", name, ":\n",
+              output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).c_str());
+  return nearest_known(capability) == capability ? output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
+                                                 : output(api.nvrtcGetPTXSize, api.nvrtcGetPTX);
 }
 
 std::string compile_cached(const std::string& source, const std::string& name, int capability) {

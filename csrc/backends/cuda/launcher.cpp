@@ -1,6 +1,5 @@
 // The CUDA backend: launches through the driver, on torch's current stream.
-#include <c10/core/DeviceGuard.h>
-#include <c10/util/ScopeExit.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <atomic>
 #include <mutex>
@@ -12,9 +11,10 @@
 namespace metaltile::cuda {
 namespace {
 
-// From the driver API's CUdevice_attribute and CUstreamCaptureMode.
+// From the driver API's CUdevice_attribute, CUstreamCaptureMode and cuMemHostAlloc.
 constexpr int MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
 constexpr int CAPTURE_MODE_RELAXED = 2;
+constexpr unsigned HOST_MEMORY_PORTABLE = 1, HOST_MEMORY_MAPPED = 2;
 
 struct Driver {
   Library library{{"libcuda.so.1"}};
@@ -24,7 +24,9 @@ struct Driver {
   CUDA_FUNCTION(cuDeviceGetAttribute, int*, int, int);
   CUDA_FUNCTION(cuDevicePrimaryCtxRetain, void**, int);
   CUDA_FUNCTION(cuCtxGetCurrent, void**);
-  CUDA_FUNCTION(cuCtxSetCurrent, void*);
+  CUDA_FUNCTION(cuCtxPushCurrent_v2, void*);
+  CUDA_FUNCTION(cuCtxPopCurrent_v2, void**);
+  CUDA_FUNCTION(cuMemHostAlloc, void**, size_t, unsigned);
   CUDA_FUNCTION(cuThreadExchangeStreamCaptureMode, int*);
   CUDA_FUNCTION(cuModuleLoadData, void**, const void*);
   CUDA_FUNCTION(cuModuleGetFunction, void**, void*, const char*);
@@ -44,20 +46,52 @@ void check(int status, const char* subject) {
   TORCH_CHECK(false, "torch_metaltile: CUDA failed on ", subject, ": ", reason);
 }
 
+// Makes a context current for a while. The caller may have one of its own, or none at all.
+class InContext {
+ public:
+  explicit InContext(void* context) {
+    void* current = nullptr;
+    check(driver().cuCtxGetCurrent(&current), "the context");
+    pushed_ = current != context;
+    if (pushed_) check(driver().cuCtxPushCurrent_v2(context), "the context");
+  }
+  InContext(const InContext&) = delete;
+  ~InContext() {
+    void* ours = nullptr;
+    if (pushed_) driver().cuCtxPopCurrent_v2(&ours);
+  }
+
+ private:
+  bool pushed_;
+};
+
+// Allows loading and allocating for a while: a first use may come while a graph is being captured.
+class DespiteCapture {
+ public:
+  DespiteCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  DespiteCapture(const DespiteCapture&) = delete;
+  ~DespiteCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  int mode_ = CAPTURE_MODE_RELAXED;
+};
+
+// Pinned host memory, which every GPU reaches at the host's own address.
+Report* new_report() {
+  const DespiteCapture allowed;
+  void* memory = nullptr;
+  check(driver().cuMemHostAlloc(&memory, sizeof(Report), HOST_MEMORY_PORTABLE | HOST_MEMORY_MAPPED),
+        "pinned memory");
+  return static_cast<Report*>(memory);
+}
+
 class Gpu {
  public:
   explicit Gpu(int index) : functions_(2 * all_variants().size()) {
     check(driver().cuInit(0), "start-up");
     check(driver().cuDeviceGet(&device_, index), "the device");
-    check(driver().cuDevicePrimaryCtxRetain(&context_, device_), "the context");
+    check(driver().cuDevicePrimaryCtxRetain(&context, device_), "the context");
     multiprocessors = attribute(MULTIPROCESSOR_COUNT);
-  }
-
-  // A thread that has not called CUDA yet, as autograd's may be, has no context.
-  void make_current() const {
-    void* current = nullptr;
-    check(driver().cuCtxGetCurrent(&current), "the context");
-    if (current != context_) check(driver().cuCtxSetCurrent(context_), "the context");
   }
 
   void* function(const Variant& variant, bool aligned) {
@@ -68,6 +102,7 @@ class Gpu {
     return slot;
   }
 
+  void* context = nullptr;
   uint32_t multiprocessors;
 
  private:
@@ -81,11 +116,7 @@ class Gpu {
     const int capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
     const std::string code =
         compile_cached(cuda_source(variant, aligned), variant.name, capability);
-    // The first use may come while a graph is being captured.
-    int mode = CAPTURE_MODE_RELAXED;
-    driver().cuThreadExchangeStreamCaptureMode(&mode);
-    const auto restore =
-        c10::make_scope_exit([&] { driver().cuThreadExchangeStreamCaptureMode(&mode); });
+    const DespiteCapture allowed;
     void *module = nullptr, *function = nullptr;
     check(driver().cuModuleLoadData(&module, code.data()), variant.name);
     check(driver().cuModuleGetFunction(&function, module, variant.name), variant.name);
@@ -93,7 +124,6 @@ class Gpu {
   }
 
   int device_ = 0;
-  void* context_ = nullptr;
   std::mutex mutex_;
   std::vector<std::atomic<void*>> functions_;
 };
@@ -110,22 +140,21 @@ class CudaBackend : public Backend {
   }
 
   void prepare(const Variant& variant, bool aligned, c10::Device device) override {
-    const c10::DeviceGuard guard(device);
-    Gpu& current = gpu(guard.current_device());
-    current.make_current();
+    if (!device.has_index()) device = c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
+    Gpu& current = gpu(device);
+    const InContext inside(current.context);
     current.function(variant, aligned);
   }
 
   void run(const Dispatch& dispatch) override {
-    const c10::DeviceGuard guard(dispatch.device);
     Gpu& current = gpu(dispatch.device);
-    current.make_current();
+    const InContext inside(current.context);
     void* function = current.function(dispatch.variant, dispatch.aligned);
 
     const size_t count = dispatch.buffers.size();
     c10::SmallVector<void*, 32> addresses(count), arguments(count + 1);
     for (size_t i = 0; i < count; ++i) {
-      addresses[i] = address_of(dispatch, i);
+      addresses[i] = address_of(dispatch, i, report_);
       arguments[i] = &addresses[i];
     }
     arguments[count] = const_cast<void*>(dispatch.params);
@@ -140,10 +169,17 @@ class CudaBackend : public Backend {
     std::atomic<Gpu*>& slot = gpus_[device.index()];
     if (Gpu* known = slot.load()) return *known;
     std::lock_guard lock(mutex_);
-    if (!slot.load()) slot = new Gpu(device.index());
+    if (slot.load()) return *slot;
+    auto added = std::make_unique<Gpu>(device.index());
+    if (!report_) {
+      const InContext inside(added->context);
+      errors.watch(report_ = new_report());
+    }
+    slot = added.release();
     return *slot;
   }
 
+  Report* report_ = nullptr;
   std::mutex mutex_;
   std::atomic<Gpu*> gpus_[std::numeric_limits<c10::DeviceIndex>::max() + 1] = {};
 };

@@ -6,6 +6,8 @@
 #include <Foundation/Foundation.h>
 #include <Metal/Metal.h>
 
+#include <atomic>
+
 namespace metaltile::mps {
 namespace {
 
@@ -25,6 +27,19 @@ MTLCompileOptions* new_options() {
   return options;
 }
 
+// A command buffer has a handler for each of our launches in it.
+void on_completion(id<MTLCommandBuffer> buffer) {
+  NSError* error = [buffer error];
+  if (!error) return;
+  // Retained, so that no later buffer can have its address.
+  static std::atomic<void*> last_failed{nullptr};
+  id<MTLCommandBuffer> before = (id<MTLCommandBuffer>)last_failed.exchange([buffer retain]);
+  @autoreleasepool {
+    if (before != buffer) command_buffer_failed([[error localizedDescription] UTF8String]);
+    [before release];
+  }
+}
+
 } // namespace
 
 std::shared_ptr<MetalKernelFunction> compile(const std::string& source, const std::string& name) {
@@ -34,6 +49,26 @@ std::shared_ptr<MetalKernelFunction> compile(const std::string& source, const st
     auto* library = new at::native::mps::MetalShaderLibrary(source, 0, options);
     return library->getKernelFunction(name);
   }
+}
+
+SharedBuffer new_shared_buffer(size_t size) {
+  id<MTLDevice> device = at::mps::getCurrentMPSStream()->device();
+  id<MTLBuffer> buffer = [device newBufferWithLength:size options:MTLResourceStorageModeShared];
+  TORCH_CHECK(buffer, "torch_metaltile: Metal could not allocate ", size, " bytes");
+  return {buffer, [buffer contents]};
+}
+
+void bind(unsigned slot, SharedBuffer shared) {
+  id<MTLComputeCommandEncoder> encoder = at::mps::getCurrentMPSStream()->commandEncoder();
+  [encoder setBuffer:(id<MTLBuffer>)shared.buffer offset:0 atIndex:slot];
+}
+
+// Not through MPSStream::addCompletedHandler, which would wait for the block that we are in.
+void watch_command_buffer() {
+  MPSCommandBuffer* buffer = at::mps::getCurrentMPSStream()->commandBuffer();
+  [buffer addCompletedHandler:^(id<MTLCommandBuffer> completed) {
+    on_completion(completed);
+  }];
 }
 
 void commit() {

@@ -60,15 +60,24 @@ class MpsBackend : public Backend {
     const uint64_t most = function.getMaxThreadsPerThreadgroup();
     TORCH_CHECK(dispatch.threads <= most, name, " needs ", dispatch.threads,
                 " threads in a group, but this GPU allows it ", most);
+    if (!report_.buffer) {
+      report_ = new_shared_buffer(sizeof(Report));
+      errors.watch(static_cast<Report*>(report_.contents));
+    }
     const bool submit = commit_is_due(dispatch);
     function.runCommandBlock([&] {
       function.startEncoding();
       unsigned slot = 0;
       for (const at::TensorBase& tensor : dispatch.buffers) {
-        function.setArg(slot++, has_buffer(tensor) ? tensor : *stand_in);
+        if (dispatch.variant.buffers[slot] == REPORT) {
+          bind(slot++, report_);
+        } else {
+          function.setArg(slot++, has_buffer(tensor) ? tensor : *stand_in);
+        }
       }
       function.setArg(slot, dispatch.params, dispatch.params_size);
       function.dispatch(threads, uint64_t(dispatch.threads));
+      watch_command_buffer();
       if (submit) commit();
     });
   }
@@ -95,11 +104,19 @@ class MpsBackend : public Backend {
 
   std::mutex mutex_;
   std::unordered_map<size_t, std::shared_ptr<MetalKernelFunction>> functions_;
+  SharedBuffer report_;
   uint64_t waiting_launches_ = 0;
   uint64_t waiting_work_ = 0;
 };
 
-const bool registered = register_backend(c10::kMPS, new MpsBackend);
+Backend* const backend = new MpsBackend;
+const bool registered = register_backend(c10::kMPS, backend);
 
 } // namespace
+
+void command_buffer_failed(const char* reason) {
+  backend->errors.post(c10::str(
+      "torch_metaltile: a Metal command buffer failed, so its results are not valid: ", reason));
+}
+
 } // namespace metaltile::mps

@@ -225,6 +225,7 @@ void Launch::submit(const void* params, size_t size, uint64_t groups, uint32_t t
   TORCH_INTERNAL_ASSERT(dispatch.buffers.size() == std::strlen(dispatch.variant.buffers));
   TORCH_CHECK(dispatch.groups <= INT32_MAX, dispatch.variant.name,
               ": a launch must have under 2^31 groups, but this input needs ", dispatch.groups);
+  backend_.errors.raise_if_any();
   backend_.run(dispatch);
   Recording::add(dispatch);
 }

@@ -83,6 +83,8 @@ class Launch {
   Launch& starts_at(int64_t column);
   // A buffer that the kernel reads or writes an element at a time, as it is.
   Launch& elements(const Tensor& tensor);
+  // The buffer through which the kernel makes the call raise. See metal/lib/report.h.
+  Launch& report() { return elements(Tensor()); }
   // Rows that the kernel reads an element at a time. Returns their stride.
   int64_t element_rows(const Tensor& tensor);
   // One number, or one for each row.

@@ -38,6 +38,8 @@ TORCH_LIBRARY(virtual_mps, m) {
   m.def("configure", configure);
   m.def("launch", launch);
   m.def("limit_threads", [](int64_t limit) { settings.thread_limit = limit; });
+  m.def("hold_back", hold_back);
+  m.def("fail_command_buffer", [](std::string reason) { fail_command_buffer(reason); });
   m.def("commits", []() -> int64_t { return settings.commits; });
 }
 

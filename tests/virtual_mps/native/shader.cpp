@@ -28,6 +28,14 @@ struct Encoder {
 };
 thread_local Encoder shared_encoder;
 
+struct Shared {
+  std::vector<unsigned char> seen, held;
+};
+std::vector<Shared*> shared_buffers;
+bool holding = false;
+std::atomic<bool> watched = false;
+std::string held_failure;
+
 const Pipeline& pipeline_of(void* state) {
   return *static_cast<Pipeline*>(state);
 }
@@ -57,6 +65,24 @@ std::string library_for(const std::string& source, const std::string& name) {
 }
 
 } // namespace
+
+void hold_back(bool held) {
+  holding = held;
+  if (held) return;
+  for (Shared* shared : shared_buffers) {
+    if (std::ranges::any_of(shared->held, std::identity()))
+      std::ranges::copy(shared->held, shared->seen.begin());
+    std::ranges::fill(shared->held, 0);
+  }
+  if (!held_failure.empty())
+    metaltile::mps::command_buffer_failed(std::exchange(held_failure, "").c_str());
+}
+
+void fail_command_buffer(const std::string& reason) {
+  if (watched.exchange(false)) held_failure = reason;
+  hold_back(holding);
+}
+
 } // namespace sim
 
 namespace metaltile::mps {
@@ -68,10 +94,30 @@ std::shared_ptr<MetalKernelFunction> compile(const std::string& source, const st
   return std::make_shared<MetalKernelFunction>(new sim::Pipeline{name, kernel}, nullptr);
 }
 
+SharedBuffer new_shared_buffer(size_t size) {
+  auto* shared = new sim::Shared{std::vector(size, sim::POISON), std::vector<unsigned char>(size)};
+  sim::shared_buffers.push_back(shared);
+  return {shared, shared->seen.data()};
+}
+
+void bind(unsigned slot, SharedBuffer given) {
+  TORCH_CHECK(sim::CommandBlock::is_open() && sim::shared_encoder.pipeline,
+              "a shared buffer was bound before encoding started");
+  auto& shared = *static_cast<sim::Shared*>(given.buffer);
+  sim::shared_encoder.bindings.at(slot) = {sim::holding ? shared.held : shared.seen, true};
+}
+
+void watch_command_buffer() {
+  TORCH_CHECK(sim::CommandBlock::is_open(),
+              "outside a command block, another thread may commit the command buffer");
+  sim::watched = true;
+}
+
 void commit() {
   TORCH_CHECK(sim::CommandBlock::is_open(),
               "a commit outside a command block races with other threads");
   sim::shared_encoder.pipeline = nullptr;
+  sim::watched = false;
   ++sim::settings.commits;
 }
 

@@ -3,4 +3,12 @@
 #include <dispatch/dispatch.h>
 #include <objc/NSObject.h>
 
-@class NSDictionary, NSString;
+@class NSDictionary;
+
+@interface NSString : NSObject
+- (const char*)UTF8String;
+@end
+
+@interface NSError : NSObject
+- (NSString*)localizedDescription;
+@end

@@ -3,17 +3,33 @@
 #include <Availability.h>
 #include <Foundation/Foundation.h>
 
-@protocol MTLBuffer;
 @protocol MTLCommandBuffer;
 @protocol MTLCommandQueue;
-@protocol MTLComputeCommandEncoder;
 @protocol MTLComputePipelineState;
-@protocol MTLDevice;
 @protocol MTLFunction;
 @protocol MTLLibrary;
 @protocol MTLSharedEvent;
 
 typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
+
+enum MTLResourceOptions : NSUInteger { MTLResourceStorageModeShared = 0 };
+
+@protocol MTLBuffer <NSObject>
+- (void*)contents;
+@end
+
+@protocol MTLDevice <NSObject>
+- (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options;
+@end
+
+@protocol MTLComputeCommandEncoder <NSObject>
+- (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index;
+@end
+
+@protocol MTLCommandBuffer <NSObject>
+- (void)addCompletedHandler:(MTLCommandBufferHandler)handler;
+- (NSError*)error;
+@end
 
 enum MTLLanguageVersion : NSUInteger { MTLLanguageVersion3_1 = 196609 };
 

@@ -1,4 +1,6 @@
-// A stand-in: only what torch's headers name.
+// A stand-in: only what the bridge and torch's headers name.
 #pragma once
+#include <Metal/Metal.h>
 
-@class MPSCommandBuffer;
+@interface MPSCommandBuffer : NSObject <MTLCommandBuffer>
+@end
