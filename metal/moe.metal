@@ -186,7 +186,102 @@ template <typename T, typename Y>
   }
 }
 
+// The three kernels below serve calls that need gradients. A choice c is a token and one of its
+// k experts, and e = ids[c].
+
+// y[c, r] = <x[c], matrices[e, r]>
+template <typename T>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_products(
+    device const float* x [[buffer(0)]],
+    device const T* matrices [[buffer(1)]],
+    device const int* ids [[buffer(2)]],
+    device float* y [[buffer(3)]],
+    constant ProductsParams& p [[buffer(4)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<T, float> P;
+  threadgroup float scratch[SCRATCH_FLOATS];
+  const Team team = team_of(p.map.rows, group, tid);
+  const uint choice = uint(team.row) / p.experts.rows, row = uint(team.row) % p.experts.rows;
+  const int64_t id = load_index(ids, choice, p.experts.wide_ids);
+  const bool found = id >= 0 && id < int64_t(p.experts.count);
+  x += offset_of(p.x, choice / p.choices, choice % p.choices, 0);
+  matrices += offset_of(p.experts.strides, found ? uint(id) : 0, row, 0);
+  LongSum sum = empty_sum();
+  EACH_BLOCK(block, team, P, 1) {
+    const Slot s = ordered_slot<P>(team, block, 0);
+    add_dot(sum, load<P>(x, s), load<P>(matrices, s));
+  }
+  const float dot = team_sum(sum, team, scratch);
+  if (team.rank == 0 && team.width > 0) y[team.row] = found ? dot : 0.0f;
+}
+
+// dx[c] = the sum over r of dy[c, r] * matrices[e, r]
+template <typename T>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_products_dx(
+    device float* dx [[buffer(0)]],
+    device const T* matrices [[buffer(1)]],
+    device const int* ids [[buffer(2)]],
+    device const float* dy [[buffer(3)]],
+    constant ProductsParams& p [[buffer(4)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<T, float> P;
+  constexpr int K = in_flight<P>(MAP_ELEMENTS);
+  const Team team = team_of(p.map.rows, group, tid);
+  const int64_t id = load_index(ids, team.row, p.experts.wide_ids);
+  const uint rows = id >= 0 && id < int64_t(p.experts.count) ? p.experts.rows : 0;
+  matrices += (rows > 0 ? id * p.experts.strides.at[0] : 0) + int64_t(team.column);
+  dy += team.row * p.experts.rows;
+  dx += start(team, p.map.stride[0]);
+  EACH_BLOCK(block, team, P, K) {
+    P sums[K];
+    EACH(i, K) sums[i] = filled<P>(0.0f);
+    for (uint r = 0; r < rows; ++r) {
+      device const T* row = matrices + r * p.experts.strides.at[1];
+      EACH(i, K) sums[i] = mad(load<P>(row, slot<P>(team, block, i)), dy[r], sums[i]);
+    }
+    EACH(i, K) store(dx, slot<P>(team, block, i), sums[i]);
+  }
+}
+
+// d_matrices[e, r] = the sum of dy[c, r] * x[c] over the choices of expert e, which are
+// order[starts[e]] up to order[starts[e + 1]].
+template <typename T>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_products_dw(
+    device T* d_matrices [[buffer(0)]],
+    device const float* x [[buffer(1)]],
+    device const int64_t* order [[buffer(2)]],
+    device const int64_t* starts [[buffer(3)]],
+    device const float* dy [[buffer(4)]],
+    constant ProductsParams& p [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<T, float> P;
+  constexpr int K = in_flight<P>(MAP_ELEMENTS);
+  const Team team = team_of(p.map.rows, group, tid);
+  const uint expert = uint(team.row) / p.experts.rows;
+  const uint first = uint(starts[expert]), end = uint(starts[expert + 1]);
+  x += team.column;
+  dy += uint(team.row) % p.experts.rows;
+  d_matrices += start(team, p.map.stride[0]);
+  EACH_BLOCK(block, team, P, K) {
+    P sums[K];
+    EACH(i, K) sums[i] = filled<P>(0.0f);
+    for (uint n = first; n < end; ++n) {
+      const uint choice = uint(order[n]);
+      device const float* row = x + offset_of(p.x, choice / p.choices, choice % p.choices, 0);
+      const float factor = dy[uint64_t(choice) * p.experts.rows];
+      EACH(i, K) sums[i] = mad(load<P>(row, slot<P>(team, block, i)), factor, sums[i]);
+    }
+    EACH(i, K) store(d_matrices, slot<P>(team, block, i), sums[i]);
+  }
+}
+
 // variants: moe_combine<V, Y> for V in floats; Y in V float
 // variants: moe_route<T> for T in floats
 // variants: moe_gate_up<T, W> for T in floats; W in T float
 // variants: moe_down<T, Y> for T in floats; Y in T float
+// variants: moe_products<T> for T in floats
+// variants: moe_products_dx<T> for T in floats
+// variants: moe_products_dw<T> for T in floats

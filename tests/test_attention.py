@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torch_metaltile as mt
 from benchmarks.memory import peak_bytes
@@ -9,6 +11,8 @@ from torch_metaltile import machine
 from torch_metaltile.manifest.calls import build
 from torch_metaltile.manifest.loader import entries
 from torch_metaltile.manifest.verify import verify
+from torch_metaltile.ops.attention import auto_takes_kernel
+from torch_metaltile.tuning import choices
 
 from .helpers import FLOATS, assert_same_bits, kernels_of, typical
 
@@ -45,13 +49,59 @@ def test_masks_broadcast(route, shape, device):
     with_mask(torch.randn(shape), route, device, is_causal=True)
 
 
-def test_a_row_of_the_lowest_number_attends_evenly(device):
+def with_gradients(y, inputs):
+    incoming = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
+    return [t.cpu() for t in (y, *torch.autograd.grad(y, inputs, incoming))]
+
+
+@routes
+def test_a_row_of_the_lowest_number_attends_evenly(route, device):
     mask = torch.zeros(9, 21)
     mask[2] = mask[4, 3:] = torch.finfo(torch.float32).min
-    with_mask(mask, "fused", device)
+    with_mask(mask, route, device)
 
 
-@pytest.mark.parametrize("width", range(32, 257, 8))
+@pytest.mark.parametrize("route", ["torch", "auto"])
+def test_a_row_of_large_terms_has_the_same_gradients_on_every_route(route, device):
+    inputs, mask = heads(device), torch.zeros(20, 20, device=device)
+    mask[3] = -1e9
+    got, expected = (
+        with_gradients(mt.attention(*inputs, mask, route=name), inputs) for name in (route, "fused")
+    )
+    torch.testing.assert_close(got, expected)
+
+
+@routes
+@pytest.mark.parametrize("name", ["attention", "xsa"])
+@pytest.mark.parametrize("scale", [-0.2, 0.0])
+def test_a_scale_that_is_not_positive(route, name, scale, device):
+    case = typical(entries()[name]).changed(
+        route=route, scale=scale, is_causal=True, T="float32", attn_mask=False
+    )
+    verify(case, build(case, device))
+
+
+@routes
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 8), (8, 8), (8, 3), (1, 8), (70, 90)])
+def test_torchs_causal_biases(route, bias, queries, keys, device):
+    inputs, mask = heads(device, queries)[:1] + heads(device, keys)[1:], bias(queries, keys)
+    y = F.scaled_dot_product_attention(*(t.cpu() for t in inputs), mask)
+    expected = with_gradients(y, inputs)
+    for attend in (mt.attention, mt.reference.attention):
+        got = with_gradients(attend(*inputs, mask, route=route), inputs)
+        torch.testing.assert_close(got, expected)
+
+
+def test_a_causal_bias_must_fit():
+    with pytest.raises(RuntimeError, match="attention: attn_mask is for 3 queries and 8 keys"):
+        mt.attention(*heads("cpu"), causal_lower_right(3, 8))
+    with pytest.raises(RuntimeError, match="attention: is_causal must be False"):
+        mt.attention(*heads("cpu"), causal_lower_right(20, 20), is_causal=True)
+
+
+@pytest.mark.parametrize("width", [1, 20, *range(32, 257, 8)])
 def test_every_head_size(width, device):
     case = typical(entries()["attention"]).changed(D=width, B=1, T="float16", attn_mask=False)
     verify(case, build(case, device))
@@ -94,11 +144,38 @@ def test_the_untuned_routes(device):
     with torch.no_grad():
         assert kernels_of(lambda: mt.attention(*inputs)) == ["aten::scaled_dot_product_attention"]
     [kernel] = kernels_of(lambda: mt.attention(*inputs))
-    assert kernel.startswith("attention_" if device == "mps" else "aten::")
+    ours = device == "mps" and not choices.MPS_HAS_EFFICIENT_ATTENTION
+    assert kernel.startswith("attention_" if ours else "aten::")
+    assert kernels_of(lambda: torch.ops.metaltile.attention(*inputs)) == [kernel]
+    assert auto_takes_kernel(*inputs, None, False) == ours
+
+
+def test_torchs_efficient_attention_is_taken_while_its_scores_are_few(device, monkeypatch):
+    monkeypatch.setattr(choices, "MPS_HAS_EFFICIENT_ATTENTION", True)
+    assert not auto_takes_kernel(*heads(device), None, True)
+    long = heads(device, 4096, 8)
+    assert auto_takes_kernel(*long, None, True) == (device == "mps")
+    with torch.no_grad():
+        assert not auto_takes_kernel(*long, None, True)
+
+
+def test_the_choice_of_route_compiles_into_one_graph(device):
+    def attend(q, k, v, mask, causal):
+        return mt.attention(q, k, v, mask, is_causal=causal), auto_takes_kernel(
+            q, k, v, mask, causal
+        )
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    inputs = [t.detach() for t in heads(device, 70)]
+    mask = torch.ones(2, 1, 1, 70, dtype=torch.bool, device=device)
+    for causal in (False, True):
+        y, ours = compiled(*inputs, mask, causal)
+        assert ours == causal
+        assert_same_bits(y, attend(*inputs, mask, causal)[0])
 
 
 def test_what_only_torchs_route_can_do(device):
-    q, k, v = heads(device, width=20)
+    q, k, v = heads(device, width=264)
     with pytest.raises(RuntimeError, match="attention: on the fused route the head size"):
         mt.attention(q, k, v, route="fused")
     torch.testing.assert_close(mt.attention(q, k, v), mt.reference.attention(q, k, v))
@@ -121,6 +198,42 @@ def test_memory_is_linear_in_the_tokens():
         return peak_bytes(lambda: mt.attention(*inputs, route="fused").sum().backward(), "cpu")
 
     assert peak(1024) <= 8 * peak(128)
+
+
+PADDING = torch.arange(2000) < 1990
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "options"),
+    [
+        (PADDING[None, None, None], {"is_causal": True}),
+        (PADDING[None, None, None], {"is_causal": True, "width": 12}),
+        (PADDING.expand(1, 1, 2000, 2000), {}),
+        (PADDING[:, None], {}),
+        (PADDING.half().expand(2000, 2000), {}),
+        (PADDING.float().expand(2000, 2000), {"is_causal": True, "autocast": True}),
+        (causal_lower_right(1999, 2000), {"queries": 1999}),
+    ],
+    ids=["causal", "odd width", "expanded", "by query", "float16", "autocast", "lower right"],
+)
+def test_a_small_mask_stays_small(mask, options, training):
+    q, k, v = (torch.randn(1, 1, 2000, options.get("width", 16)) for _ in "qkv")
+    q = q[:, :, : options.get("queries")].requires_grad_(training)
+
+    def call():
+        with torch.autocast("cpu", enabled="autocast" in options):
+            y = mt.attention(q, k, v, mask, is_causal="is_causal" in options)
+        if training:
+            y.sum().backward()
+
+    # Torch's own kernel has about a megabyte of scratch for each thread, whatever the length.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert peak_bytes(call, "cpu") < 2000 * 2000
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_long_work_on_mps_is_sliced_and_committed(device):

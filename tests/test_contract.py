@@ -11,7 +11,7 @@ from benchmarks.memory import peak_bytes
 from torch_metaltile.launches import all_launches
 from torch_metaltile.manifest.calls import bound, build, differentiable, invoke, mapped
 from torch_metaltile.manifest.validate import bad_calls
-from torch_metaltile.manifest.verify import check_outputs
+from torch_metaltile.manifest.verify import check_outputs, verify
 
 from .helpers import DISTINCT, ENTRIES, assert_same_bits, each, kernels_of, typical
 
@@ -143,7 +143,7 @@ def test_a_second_derivative_raises(entry, device):
 
 
 @each(DISTINCT)
-def test_autocast_changes_only_the_ops_with_a_matrix_product(entry, device):
+def test_autocast_narrows_only_the_ops_with_a_matrix_product(entry, device):
     case = typical(entry)
     case = case.changed(
         **{n: "float32" for n, kinds in entry.dtype_variables.items() if "float32" in kinds}
@@ -174,6 +174,60 @@ def test_out_is_written_and_nothing_around_it(entry, layout, device):
     out = view(buffer)
     assert invoke(entry.wrapper, arguments | {"out": out})[0] is out
     assert_same_bits(buffer, wanted)
+
+
+def negated_view(tensor):
+    """The same values, of which the memory holds the negatives."""
+    return torch._neg_view(-tensor) if tensor.is_floating_point() else tensor
+
+
+@each(DISTINCT)
+def test_lazily_negated_inputs_and_gradients(entry, device):
+    case = typical(entry)
+    verify(case, mapped(build(case, device), negated_view), negated_view)
+
+
+@each(WITH_OUT)
+def test_out_and_its_inputs_may_be_lazily_negated(entry, device):
+    arguments = build(typical(entry), device)
+    [expected] = invoke(entry.wrapper, arguments)
+    for inputs in (arguments, mapped(arguments, negated_view)):
+        for out in (torch.zeros_like(expected), negated_view(torch.zeros_like(expected))):
+            assert invoke(entry.wrapper, inputs | {"out": out})[0] is out
+            assert_same_bits(out.resolve_neg(), expected)
+
+
+def test_out_may_be_the_imaginary_part_of_a_conjugate():
+    x, z = torch.randn(5), torch.ones(5, dtype=torch.complex64)
+    mt.sigmoid(x, out=z.conj().imag)
+    torch.testing.assert_close(z, torch.complex(torch.ones(5), -x.sigmoid()))
+    with pytest.raises(RuntimeError, match="sigmoid: out must be float32"):
+        mt.sigmoid(x, out=z.conj())
+
+
+@each(DISTINCT)
+def test_zeros_that_have_no_memory_are_read_as_zeros(entry):
+    arguments = build(typical(entry), "cpu")
+    name = next(iter(arguments))
+    lazy = mapped(arguments[name], lambda t: torch._efficientzerotensor(t.shape, dtype=t.dtype))
+    stored = mapped(arguments[name], torch.zeros_like)
+    got, expected = (invoke(entry.wrapper, arguments | {name: x}) for x in (lazy, stored))
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda x: torch._efficientzerotensor(x.shape),
+        torch.Tensor.to_sparse,
+        torch.inference_mode()(torch.clone),
+    ],
+    ids=["without memory", "sparse", "of inference mode"],
+)
+def test_an_out_that_cannot_be_written_is_refused(odd):
+    x = torch.ones(2, 3)
+    with pytest.raises(RuntimeError, match=r"immutable|runs on dense|[Ii]nference"):
+        mt.exp(x, out=odd(x))
 
 
 @each(WITH_OUT)

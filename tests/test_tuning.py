@@ -8,7 +8,7 @@ import torch
 import torch_metaltile as mt
 from torch_metaltile.tuning import choices, store, tuner
 
-from .helpers import kernels_of
+from .helpers import ROOT, kernels_of
 
 KIND = "float32 head64 short full inference"
 
@@ -75,6 +75,8 @@ def test_a_contest_times_every_candidate(device):
         "",
         '{"format": 1, "mach',
         "[]",
+        pytest.param("[" * 2000, id="nested"),
+        '{"format": 1, "machines": {"a": {"b": {"fused": "torch"}}}}',
         '{"format": 2}',
         '{"format": 1, "machines": {"a": {"b": {"auto": "x"}}}}',
     ],
@@ -94,3 +96,25 @@ def test_an_unwritable_cache_costs_a_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("METALTILE_CACHE", str(tmp_path / "file" / "cache"))
     with pytest.warns(UserWarning, match="cannot store"):
         assert not store.save("cpu", {})
+
+
+def test_torch_is_a_candidate_for_training_on_mps_if_it_keeps_no_scores(monkeypatch):
+    for efficient in (False, True):
+        monkeypatch.setattr(choices, "MPS_HAS_EFFICIENT_ATTENTION", efficient)
+        assert ("torch" in tuner.candidates("mps", True)) == efficient
+
+
+def test_a_winner_does_not_make_memory_quadratic():
+    store.save("cpu", {KIND.replace("full", "causal"): {"auto": "torch", "fused": "fused-2-128"}})
+    q, mask = torch.ones(1, 1, 64, 32), torch.ones(64, dtype=torch.bool)
+    assert kernels_of(lambda: mt.attention(q, q, q, mask, is_causal=True)) == [
+        "attention_float_64_2"
+    ]
+
+
+def test_the_file_of_an_earlier_release_opens_whole(monkeypatch):
+    text = (ROOT / "tests/fixtures/d2ab7fa/tuning.json").read_text()
+    store.path().write_text(text)
+    [(key, winners)] = json.loads(text)["machines"].items()
+    monkeypatch.setattr(store, "machine_key", lambda device: key)
+    assert store.load("cpu") == winners and len(winners) == 8

@@ -34,8 +34,6 @@ def promised(name, x):
     """Leaves out the inputs for which docs/accuracy.md allows either of two results."""
     if name in ("silu", "gelu"):
         x = x[x != -torch.inf]
-    if name in ("sinh", "cosh"):
-        x = x[~((x.abs() >= 88) & (x.abs() <= 90))]
     return x if name in ("abs", "neg") else x[~is_subnormal(x)]
 
 
@@ -111,3 +109,25 @@ def test_a_cast_has_second_derivatives(device):
     x = torch.tensor([3.0], device=device, dtype=torch.float16, requires_grad=True)
     [slope] = torch.autograd.grad(mt.cast_to_f32(x) ** 3, x, create_graph=True)
     assert (slope.item(), torch.autograd.grad(slope, x)[0].item()) == (27, 18)
+
+
+@pytest.mark.parametrize("name", ["cosh", "sinh"])
+def test_hyperbolic_functions_are_finite_for_as_long_as_their_values_are(name, device):
+    x = torch.tensor([79.9, 80.1, 88.5, 89.0, -89.0, 89.4, 89.5, -89.5], requires_grad=True)
+    got, exact = getattr(mt, name)(x.to(device)), getattr(torch, name)(x.double())
+    assert got.isfinite().tolist() == [True] * 6 + [False] * 2
+    check(name, got, Expected("unary", exact.detach()))
+    slopes = [torch.autograd.grad(y.sum(), x)[0] for y in (got, exact)]
+    torch.testing.assert_close(*slopes)
+
+
+def test_each_op_follows_its_namesake_under_autocast(device):
+    x = torch.tensor([0.5, 12.0], dtype=torch.float16, device=device)
+    with torch.autocast(device, torch.float16):
+        for entry in ENTRIES:
+            if entry.family == "unary":
+                assert entry.wrapper(x).dtype == entry.function("reference")(x).dtype, entry.name
+        assert mt.exp(x)[1].item() == pytest.approx(torch.inf if device == "cpu" else 162754.8)
+        compiled = torch.compile(mt.exp, backend="aot_eager", fullgraph=True)
+        for exp in (mt.exp, compiled):
+            assert exp(x, out=torch.empty_like(x))[1] == torch.inf

@@ -1,6 +1,8 @@
-// Attention and exclusive self-attention: the choice of route, and the fused kernels' launches.
+// Attention and exclusive self-attention, by our kernels or through torch's. Which of the two a
+// call takes is decided in torch_metaltile/tuning/choices.py.
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
-#include <torch/version.h>
 
 #include "backends/recorder.h"
 #include "ops/common/heads.h"
@@ -9,7 +11,9 @@
 namespace metaltile {
 namespace {
 
-constexpr int64_t MOST_CHANNELS = 256;
+constexpr int64_t WIDEST_HEAD = 256;
+// The kernels take head sizes that are multiples of this.
+constexpr int64_t HEAD_STEP = 8;
 // As many multiplications take about as long as reading one element.
 constexpr int64_t PRODUCTS_IN_AN_ELEMENT = 32;
 
@@ -34,7 +38,9 @@ struct Inputs {
 
   Shape scores() const { return with_last(q.sym_sizes(), k.sym_size(2)); }
   bool one_key_at_most() const { return k.sym_size(2) <= 1 || (causal && q.sym_size(2) == 1); }
-  bool fits_kernel() const { return q.sym_size(3) % 8 == 0 && q.sym_size(3) <= MOST_CHANNELS; }
+  OptionalTensor optional_mask() const {
+    return mask.defined() ? OptionalTensor(mask) : std::nullopt;
+  }
   bool mask_needs_gradient() const {
     return mask.defined() && mask.requires_grad() && at::GradMode::is_enabled();
   }
@@ -42,11 +48,15 @@ struct Inputs {
     return at::GradMode::is_enabled() &&
         (q.requires_grad() || k.requires_grad() || v.requires_grad());
   }
-  void check_fused(Call& call) const {
+  void check_head_size(Call& call) const {
+    REQUIRE(call, q.sym_size(3) <= WIDEST_HEAD, "on the fused route the head size must be at most ",
+            WIDEST_HEAD, ", but is ", q.sym_size(3));
+  }
+  void check_for_kernel(Call& call) const {
     check(call);
-    REQUIRE(call, fits_kernel(),
-            "on the fused route the head size must be a multiple of 8 up to 256, but is ",
-            q.sym_size(3));
+    check_head_size(call);
+    REQUIRE(call, q.sym_size(3) % HEAD_STEP == 0, "the head size must be a multiple of ", HEAD_STEP,
+            ", but is ", q.sym_size(3));
   }
 };
 
@@ -112,7 +122,7 @@ class Sweep {
 
  private:
   void bind_mask(const Inputs& in) {
-    Tensor mask = in.mask;
+    Tensor mask = unexpanded(in.mask);
     if (mask.defined()) {
       const ScalarType dtype = mask.scalar_type();
       p.mask_kind = dtype == at::kBool  ? MASK_BOOL
@@ -136,7 +146,7 @@ std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, c
                                              std::string_view route, bool keep) {
   Call call("attention");
   const Inputs in{q, k, v, or_undefined(mask), causal, scale};
-  in.check_fused(call);
+  in.check_for_kernel(call);
   if (exclusive_eps)
     call.shape("k", k, {k.sym_size(0), k.sym_size(1), q.sym_size(2), k.sym_size(3)});
   const Tensor y = heads_like(q, q.scalar_type());
@@ -159,7 +169,7 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
     std::optional<double> scale, std::string_view route, std::array<bool, 3> wanted) {
   Call call("attention_backward");
   const Inputs in{q, k, v, or_undefined(mask), causal, scale};
-  in.check_fused(call);
+  in.check_for_kernel(call);
   const ScalarType dtype = q.scalar_type();
   call.data("grad", given_grad, q.sym_sizes(), dtype);
   call.data("y", y, q.sym_sizes(), dtype);
@@ -206,16 +216,19 @@ void gradient(Backward& b) {
   b.set("v", grads[2]);
 }
 
-// There, torch's attention is reported to be wrong for permuted inputs and to leak through
-// is_causal.
-bool is_early_mps(const Tensor& t) {
-  return t.is_mps() && TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13;
+// Whether this torch has its memory-efficient attention on MPS, with a backward pass.
+bool mps_has_efficient_attention() {
+  static const bool found =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("aten::_scaled_dot_product_efficient_attention_backward", "")
+          .hasKernelForDispatchKey(c10::DispatchKey::MPS);
+  return found;
 }
 
-// Given a strided last dimension torch holds all the scores, and its CUDA kernels fault on rows
-// that are not aligned.
+// Given a strided last dimension torch holds all the scores, its CUDA kernels fault on rows that
+// are not aligned, and its MPS kernels are reported to have been wrong for permuted inputs.
 bool suits_torch(const Tensor& t) {
-  if (is_early_mps(t)) return t.is_contiguous();
+  if (t.is_mps()) return t.is_contiguous();
   const auto is_aligned = [&](const c10::SymInt& n) {
     return !t.is_cuda() || n.maybe_as_int().value_or(0) % 8 == 0;
   };
@@ -224,30 +237,53 @@ bool suits_torch(const Tensor& t) {
       std::all_of(strides.begin(), strides.end() - 1, is_aligned);
 }
 
-Tensor torch_route(Inputs in) {
-  Tensor unattended;
-  if (is_early_mps(in.q) && in.causal && !in.mask.defined())
-    in.mask = in.q.new_ones({1}, at::kBool);
-  if (in.mask.defined()) {
-    while (in.mask.dim() < 4) in.mask = in.mask.unsqueeze(0);
-    const bool boolean = in.mask.scalar_type() == at::kBool;
-    in.mask = in.mask.expand_symint(with_last(in.mask.sym_sizes(), in.k.sym_size(2)));
-    if (in.causal) {
-      const Tensor later =
-          in.mask
-              .new_ones_symint({in.q.sym_size(2), in.k.sym_size(2)}, at::TensorOptions(at::kBool))
-              .triu(1);
-      in.mask = in.mask.masked_fill(later, boolean ? 0 : -INFINITY);
-      in.causal = false;
-    }
-    // Torch's kernels disagree on a fully masked row, so they are given none.
-    unattended = (boolean ? in.mask : in.mask.ne(-INFINITY)).any(3, true).logical_not();
-    in.mask = in.mask.masked_fill(unattended, boolean ? 1 : 0).contiguous();
-    // A mask finer than the inputs must not be rounded, and torch's fused kernels would misread it.
-    if (!boolean && in.mask.scalar_type() != in.q.scalar_type()) {
-      for (Tensor* t : {&in.q, &in.k, &in.v, &in.mask}) *t = t->to(at::kFloat);
-    }
+// Torch's kernels scale after masking, so that a scale that is not positive makes NaNs, and on MPS
+// they have kept the scale of an earlier call. Such a scale goes into q.
+void move_scale_into_q(Inputs& in) {
+  if (!in.scale || (*in.scale > 0 && !in.q.is_mps())) return;
+  const double width = in.q.sym_size(3).guard_int(__FILE__, __LINE__);
+  const float factor = *in.scale * std::sqrt(width);
+  in.scale.reset();
+  if (factor == 1) return;
+  for (Tensor* t : {&in.q, &in.k, &in.v}) *t = t->to(at::kFloat);
+  in.q = in.q.mul(factor);
+}
+
+// Folds is_causal into the mask. Torch's kernels disagree on a fully masked row, so they are given
+// none: this returns which rows those were.
+Tensor prepare_mask(Inputs& in) {
+  in.mask = unexpanded(in.mask);
+  while (in.mask.dim() < 4) in.mask = in.mask.unsqueeze(0);
+  const bool boolean = in.mask.scalar_type() == at::kBool;
+  in.mask = in.mask.expand_symint(with_last(in.mask.sym_sizes(), in.k.sym_size(2)));
+  if (in.causal) {
+    const Tensor later =
+        in.mask.new_ones_symint({in.q.sym_size(2), in.k.sym_size(2)}, at::TensorOptions(at::kBool))
+            .triu(1);
+    in.mask = in.mask.masked_fill(later, boolean ? 0 : -INFINITY);
+    in.causal = false;
   }
+  const Tensor unattended = (boolean ? in.mask : in.mask.ne(-INFINITY)).any(3, true).logical_not();
+  in.mask = in.mask.masked_fill(unattended, boolean ? 1 : 0).contiguous();
+  if (boolean) return unattended;
+  // A GPU's kernels multiply by log2(e), which would make the lowest finite numbers infinite.
+  if (!in.q.is_cpu() && in.mask.scalar_type() != at::kHalf && !in.mask_needs_gradient())
+    in.mask = in.mask.where(in.mask.isneginf(), in.mask.clamp_min(-1e30));
+  // A mask finer than the inputs must not be rounded, and torch's fused kernels would misread it.
+  if (in.mask.scalar_type() != in.q.scalar_type()) {
+    for (Tensor* t : {&in.q, &in.k, &in.v, &in.mask}) *t = t->to(at::kFloat);
+  }
+  return unattended;
+}
+
+Tensor torch_route(Inputs in) {
+  if (in.q.sym_numel() == 0 || in.k.sym_numel() == 0)
+    return zeros_from({in.q, in.k, in.v, in.mask}, in.q.sym_sizes());
+  move_scale_into_q(in);
+  // In 16 bits, torch's older attention on MPS is reported to leak later keys through is_causal.
+  if (in.q.is_mps() && in.causal && !in.mask.defined() && !mps_has_efficient_attention())
+    in.mask = in.q.new_ones({1}, at::kBool);
+  const Tensor unattended = in.mask.defined() ? prepare_mask(in) : Tensor();
   for (Tensor* t : {&in.q, &in.k, &in.v}) {
     if (!suits_torch(*t)) *t = t->clone(at::MemoryFormat::Contiguous);
   }
@@ -257,35 +293,56 @@ Tensor torch_route(Inputs in) {
   if (repeat)
     for (Tensor* t : {&in.k, &in.v}) *t = t->repeat_interleave_symint(sharing, 1);
 
+  // Torch's fused kernels keep a row's largest score and the logarithm of its sum as one float. In
+  // a row of large terms, such as -1e9, that loses the sum, and the gradients come out too large.
+  const bool unfused = in.mask.defined() && in.mask.is_floating_point() &&
+      (in.needs_gradient() || in.mask_needs_gradient());
+  const bool grouped = sharing > 1 && !repeat;
   Recording::add("aten::scaled_dot_product_attention", in.q.device());
-  const OptionalTensor mask = in.mask.defined() ? OptionalTensor(in.mask) : std::nullopt;
-  const Tensor y = at::scaled_dot_product_attention(in.q, in.k, in.v, mask, 0.0, in.causal,
-                                                    in.scale, sharing > 1 && !repeat);
+  const Tensor y = unfused ? std::get<0>(at::_scaled_dot_product_attention_math(
+                                 in.q, in.k, in.v, in.mask, 0.0, false, {}, in.scale, grouped))
+                           : at::scaled_dot_product_attention(in.q, in.k, in.v, in.optional_mask(),
+                                                              0.0, in.causal, in.scale, grouped);
   return unattended.defined() ? y.masked_fill(unattended, 0) : y;
+}
+
+// Channels of zeros, up to a head size that the kernels take, change no score.
+Tensor fused_route(Inputs in, std::optional<double> exclusive_eps, std::string_view route) {
+  const c10::SymInt width = in.q.sym_size(3);
+  const bool padded = width % HEAD_STEP != 0;
+  if (padded) {
+    const int64_t channels = width.guard_int(__FILE__, __LINE__);
+    in.scale = in.scale.value_or(1 / std::sqrt(double(channels)));
+    for (Tensor* t : {&in.q, &in.k, &in.v})
+      *t = at::constant_pad_nd(*t, {0, HEAD_STEP - channels % HEAD_STEP});
+  }
+  const Tensor y = call_op("attention_forward",
+                           {in.q, in.k, in.v, in.optional_mask(), in.causal, in.scale,
+                            exclusive_eps, route, in.needs_gradient()})[0]
+                       .toTensor();
+  return padded ? y.narrow_symint(3, 0, width).contiguous() : y;
+}
+
+// The Python wrappers settle "auto" before they call the op. Other callers come here.
+std::string chosen_route(const Inputs& in) {
+  torch::jit::Stack stack{in.q, in.k, in.v, in.optional_mask(), in.causal};
+  c10::Dispatcher::singleton().findSchemaOrThrow("metaltile_host::auto_route", "").callBoxed(stack);
+  return stack[0].toStringRef();
 }
 
 Tensor attend(Call& call, const Inputs& in, std::optional<double> exclusive_eps,
               std::string_view name) {
   const uint32_t route = route_of(call, name);
+  if (route == AUTO) return attend(call, in, exclusive_eps, chosen_route(in));
   if (route >= FUSED) {
-    in.check_fused(call);
+    in.check_head_size(call);
     REQUIRE(call, !in.mask_needs_gradient(),
             "the fused route has no gradient for attn_mask; use route='torch'");
   }
-  // Only on MPS does torch lack a backward pass in linear memory.
-  const bool preferred = in.q.is_mps() && in.needs_gradient() && !in.mask_needs_gradient();
-  // With one key or none there is nothing to choose, and our kernel gives the exact answer.
-  const bool trivial = (in.q.sym_numel() == 0 || in.one_key_at_most()) && !in.mask_needs_gradient();
-  const bool fused =
-      route >= FUSED || (((route == AUTO && preferred) || trivial) && in.fits_kernel());
-  const bool in_epilogue = fused && !in.needs_gradient();
-  const OptionalTensor mask = in.mask.defined() ? OptionalTensor(in.mask) : std::nullopt;
-  const Tensor y = !fused
+  const bool in_epilogue = route >= FUSED && !in.needs_gradient();
+  const Tensor y = route == TORCH
       ? torch_route(in).to(in.q.scalar_type())
-      : call_op("attention_forward",
-                {in.q, in.k, in.v, mask, in.causal, in.scale,
-                 in_epilogue ? exclusive_eps : std::nullopt, name, in.needs_gradient()})[0]
-            .toTensor();
+      : fused_route(in, in_epilogue ? exclusive_eps : std::nullopt, name);
   return exclusive_eps && !in_epilogue
       ? call_op("xsa_project", {y, in.v, *exclusive_eps, {}})[0].toTensor()
       : y;
@@ -310,6 +367,12 @@ Tensor xsa(const Tensor& q, const Tensor& k, const Tensor& v, double eps, bool c
 }
 
 } // namespace
+
+TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
+  library.def("widest_head", []() -> int64_t { return WIDEST_HEAD; });
+  library.def("mps_has_efficient_attention", mps_has_efficient_attention);
+  library.def("auto_route(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal) -> str");
+}
 
 DEFINE_OPS(ops) {
   const std::string options =

@@ -143,6 +143,10 @@ Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up
 
 } // namespace
 
+TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
+  library.def("most_tokens", []() -> int64_t { return MOST_TOKENS; });
+}
+
 DEFINE_OPS(ops) {
   const std::string norm = NORM_ARGUMENTS;
   ops.inference_op(

@@ -1,8 +1,11 @@
 // Mixtures of experts: the combine, and the three launches of a decode step.
 #include "params/moe.h"
 
-#include <ATen/ops/linear.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
 
+#include "backends/recorder.h"
+#include "ops/common/matmul.h"
 #include "ops/common/matvec.h"
 #include "ops/common/memory.h"
 #include "ops/common/registry.h"
@@ -52,10 +55,13 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   REQUIRE(call, k >= 1 && experts >= k, "k must be from 1 to the number of experts, ", experts,
           ", but is ", k);
   if (Composed) {
-    const Tensor ids = call_op("moe_route", {logits.detach(), k, renormalize})[1].toTensor();
+    const auto routed = call_op("moe_route", {logits.detach(), k, renormalize});
+    const Tensor ids = routed[1].toTensor();
     const Tensor chosen = renormalize ? logits.gather(1, ids).softmax(1, at::kFloat)
                                       : logits.softmax(1, at::kFloat).gather(1, ids);
-    return {chosen.to(logits.scalar_type()), ids};
+    // A NaN logit is never chosen, but makes its row's weights NaN.
+    const Tensor zero_or_nan = routed[0].toTensor().mul(0);
+    return {chosen.to(logits.scalar_type()).add(zero_or_nan), ids};
   }
   const Shape shape = with_last(logits.sym_sizes(), k);
   const Tensor weights = call.empty(shape, logits.scalar_type()),
@@ -70,11 +76,11 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   return {weights, ids};
 }
 
-void check_experts(Call& call, const char* name, const Tensor& matrices, const Tensor& x,
-                   const Tensor& ids) {
+void check_experts(Call& call, const char* name, const Tensor& matrices, const c10::SymInt& width,
+                   ScalarType dtype, const Tensor& ids) {
   call.dims(name, matrices, 3, "[experts, outputs, width]");
-  call.data(name, matrices, with_last(matrices.sym_sizes(), x.sym_size(-1)), x.scalar_type());
-  REQUIRE(call, matrices.sym_size(0) > 0 && x.sym_size(-1) > 0, name,
+  call.data(name, matrices, with_last(matrices.sym_sizes(), width), dtype);
+  REQUIRE(call, matrices.sym_size(0) > 0 && width > 0, name,
           " must have an expert and a column, but has shape ", matrices.sym_sizes());
   call.indices("ids", ids);
   call.dims("ids", ids, 2, "[tokens, k]");
@@ -88,17 +94,79 @@ Experts bind_experts(Launch& launch, const Tensor& matrices, const Tensor& ids, 
           ids.scalar_type() == at::kLong};
 }
 
-// x[t, k] matrices[ids[t, k]]^T in float32, from torch's ops, for gradients. This does copy the
-// matrices.
-Tensor chosen_products(const Tensor& x, const Tensor& matrices, const Tensor& given_ids) {
-  const Tensor ids = given_ids.to(at::kLong),
-               found = ids.ge(0).logical_and(ids.lt(matrices.sym_size(0)));
-  const Tensor chosen = matrices.index_select(0, ids.mul(found).flatten())
-                            .to(at::kFloat)
-                            .unflatten_symint(0, ids.sym_sizes());
-  return chosen.matmul(x.to(at::kFloat).unsqueeze(3))
-      .squeeze(3)
-      .masked_fill(found.logical_not().unsqueeze(2), 0);
+void check_products(Call& call, const Tensor& x, const Tensor& matrices, const Tensor& ids) {
+  call.dims("x", x, 3, "[tokens, k, width]");
+  call.data("x", x, x.sym_sizes(), at::kFloat);
+  call.has_rows("x", x);
+  check_experts(call, "matrices", matrices, x.sym_size(2), matrices.scalar_type(), ids);
+  call.shape("ids", ids, without_last(x));
+  REQUIRE(call,
+          x.is_meta() || std::max(ids.numel(), matrices.size(0)) * matrices.size(1) <= INT32_MAX,
+          "the result must have under 2^31 elements, and the experts under 2^31 rows");
+}
+
+// y[t, k] = x[t, k] matrices[ids[t, k]]^T, with x and y in float32.
+Tensor moe_products(const Tensor& x, const Tensor& matrices, const Tensor& ids) {
+  Call call("moe_products");
+  check_products(call, x, matrices, ids);
+  const Tensor y = call.empty(with_last(x.sym_sizes(), matrices.sym_size(1)), at::kFloat);
+  if (!needs_work(y)) return y;
+  Launch launch(variant("moe_products", {matrices.scalar_type()}), y.device(),
+                Matrix({y.numel(), x.size(2)}, 1), Teams::on_whole_rows(MATVEC_ELEMENTS));
+  const ProductsParams p{launch.map(), launch.strided(x),
+                         bind_experts(launch, matrices, ids, y.size(2), 0), uint32_t(ids.size(1))};
+  launch.elements(y).run(p);
+  return y;
+}
+
+std::tuple<Tensor, Tensor> moe_products_backward(const Tensor& grad, const Tensor& x,
+                                                 const Tensor& matrices, const Tensor& ids,
+                                                 bool for_x, bool for_matrices) {
+  Call call("moe_products_backward");
+  check_products(call, x, matrices, ids);
+  call.data("grad", grad, with_last(x.sym_sizes(), matrices.sym_size(1)), at::kFloat);
+  const ScalarType dtype = matrices.scalar_type();
+  const Tensor dx = for_x ? call.empty(x.sym_sizes(), at::kFloat) : Tensor();
+  const Tensor dw = for_matrices ? call.empty(matrices.sym_sizes(), dtype) : Tensor();
+  if (!needs_work(grad)) return {zeroed(dx), zeroed(dw)};
+  const Tensor dy = contiguous(grad);
+  const int64_t experts = matrices.size(0), rows = matrices.size(1);
+  if (for_x) {
+    Launch launch(variant("moe_products_dx", {dtype}), x.device(), Matrix(dx.sizes(), 2),
+                  Teams::on_pieces());
+    const ProductsParams p{launch.rows(dx).map(), {}, bind_experts(launch, matrices, ids, rows, 0)};
+    launch.elements(dy).costs(rows).run(p);
+  }
+  if (for_matrices) {
+    // Sorted on the device, so that each expert finds its choices with no synchronisation.
+    const auto [sorted, order] = ids.flatten().to(at::kLong).sort(/*stable=*/true, 0, false);
+    const Tensor starts = at::searchsorted(sorted, at::arange(experts + 1, sorted.options()));
+    Recording::add("aten::sort", x.device());
+    Recording::add("aten::searchsorted", x.device());
+    Launch launch(variant("moe_products_dw", {dtype}), x.device(), Matrix(dw.sizes(), 2),
+                  Teams::on_pieces());
+    const ProductsParams p{launch.rows(dw).map(),
+                           launch.strided(x),
+                           {{}, uint32_t(experts), uint32_t(rows)},
+                           uint32_t(ids.size(1))};
+    launch.elements(order).elements(starts).elements(dy).costs(1 + ids.numel() / experts).run(p);
+  }
+  return {dx, dw};
+}
+
+void products_gradient(Backward& b) {
+  const auto grads =
+      call_op("moe_products_backward",
+              {b.grad(), b["x"], b["matrices"], b["ids"], b.needs("x"), b.needs("matrices")});
+  b.set("x", grads[0]);
+  b.set("matrices", grads[1]);
+}
+
+// `x` may have one row for all of a token's choices.
+Tensor chosen_products(const Tensor& x, const Tensor& matrices, const Tensor& ids) {
+  const Tensor rows =
+      x.to(at::kFloat).expand_symint({ids.sym_size(0), ids.sym_size(1), x.sym_size(2)});
+  return call_op("moe_products", {rows, matrices, ids})[0].toTensor();
 }
 
 template <bool Composed>
@@ -108,7 +176,7 @@ Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
   Call call("moe_gate_up");
   const NormedInput input(call, x, norm_weight, eps, weight_offset);
   call.dims("x", x, 2, "[tokens, width]");
-  check_experts(call, "gate_up", gate_up, x, ids);
+  check_experts(call, "gate_up", gate_up, x.sym_size(1), x.scalar_type(), ids);
   call.shape("ids", ids, {x.sym_size(0), ids.sym_size(1)});
   REQUIRE(call, gate_up.sym_size(1) % 2 == 0,
           "gate_up must have as many rows of gate as of up, but has ", gate_up.sym_size(1),
@@ -160,7 +228,7 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   call.data("hidden", hidden);
   call.dims("hidden", hidden, 3, "[tokens, k, width]");
   call.has_rows("hidden", hidden);
-  check_experts(call, "down", down, hidden, ids);
+  check_experts(call, "down", down, hidden.sym_size(2), hidden.scalar_type(), ids);
   call.shape("ids", ids, without_last(hidden));
   call.data("weights", weights, ids.sym_sizes());
   const Shape shape{hidden.sym_size(0), down.sym_size(1)};
@@ -168,11 +236,14 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   shared.check(call, shape, hidden.scalar_type());
   const ScalarType dtype = promoted_with(hidden, residual);
   if (Composed) {
-    Tensor y =
-        call_op("moe_combine", {chosen_products(hidden, down, ids), weights.to(at::kFloat)})[0]
-            .toTensor();
+    // An id outside the experts adds nothing, even if its weight is NaN.
+    const Tensor wide_ids = ids.to(at::kLong);
+    const Tensor absent = wide_ids.lt(0).logical_or(wide_ids.ge(down.sym_size(0)));
+    const Tensor factors = weights.to(at::kFloat).masked_fill(absent, 0);
+    Tensor y = call_op("moe_combine", {chosen_products(hidden, down, ids), factors})[0].toTensor();
     if (shared.hidden.defined()) {
-      const Tensor extra = at::linear(shared.hidden.to(at::kFloat), shared.down.to(at::kFloat));
+      const Tensor extra =
+          torch_linear(true, shared.hidden.to(at::kFloat), shared.down.to(at::kFloat));
       y = shared.gate.defined()
           ? call_op("sigmoid_scalar_fma", {shared.gate, extra, y})[0].toTensor()
           : y.add(extra);
@@ -216,6 +287,12 @@ DEFINE_OPS(ops) {
       "moe_down(Tensor hidden, Tensor down, Tensor ids, Tensor weights, Tensor? residual=None,"
       " Tensor? shared_hidden=None, Tensor? shared_down=None, Tensor? shared_gate=None) -> Tensor",
       moe_down<false>, moe_down<true>);
+  ops.op("moe_products(Tensor x, Tensor matrices, Tensor ids) -> Tensor", moe_products,
+         {{"x", "matrices", "ids"}, products_gradient});
+  ops.backward_op(
+      "moe_products_backward(Tensor grad, Tensor x, Tensor matrices, Tensor ids, bool for_x,"
+      " bool for_matrices) -> (Tensor d_x, Tensor d_matrices)",
+      moe_products_backward);
   ops.autocast("moe_gate_up", {"norm_weight"});
   ops.autocast("moe_down", {"weights", "residual", "shared_gate"});
 }

@@ -28,6 +28,12 @@ void unary_gradient(Backward& b) {
   b.set("x", call_op("unary_backward", {b.grad(), b["x"], function})[0]);
 }
 
+// The op of torch's that decides what ours does under autocast.
+c10::OperatorName namesake(const std::string& name) {
+  if (name == "square") return {"aten::pow", "Tensor_Scalar"};
+  return {"aten::" + (name == "recip" ? "reciprocal" : name), ""};
+}
+
 // The F of each variant map<F, half, half>.
 std::vector<std::string> functions() {
   constexpr std::string_view prefix = "map_", suffix = "_half_half";
@@ -52,6 +58,7 @@ DEFINE_OPS(ops) {
       return map(name, function, x, x.scalar_type(), out);
     };
     ops.elementwise<const Tensor&>(name, "Tensor x", run, {{"x"}, unary_gradient});
+    ops.autocast_like(name, namesake(name));
   }
   ops.elementwise<const Tensor&, std::string_view>("gelu", "Tensor x, str approximate='none'", gelu,
                                                    {{"x"}, unary_gradient});

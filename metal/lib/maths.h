@@ -75,10 +75,11 @@ INLINE real tanh(real x) {
   return fabs(x) >= 0.6f ? copysign(fast::divide(1.0f - e, 1.0f + e), x) : small;
 }
 
-// (e^a + side * e^-a) / 2, for a >= 0.
+// (e^a + side * e^-a) / 2, for a >= 0. Near 89 the result is finite and e^a is not, so a large
+// one is computed as e^(a - 8) * (e^8 / 2).
 INLINE real half_exponentials(real a, float side) {
-  const real e = precise::exp(a);
-  return fma(reciprocal(e), 0.5f * side, 0.5f * e);
+  const real e = precise::exp(a > 80.0f ? a - 8.0f : a);
+  return fma(reciprocal(e), 0.5f * side, (a > 80.0f ? splat(1490.47899f) : splat(0.5f)) * e);
 }
 
 INLINE real sinh(real x) {

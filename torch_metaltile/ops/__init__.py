@@ -5,9 +5,25 @@ in float64, and is then the standard of accuracy.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
 def as_dtype(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """`x.to(dtype)` for references: float64 stays as it is."""
     return x if dtype is None or x.dtype == torch.float64 else x.to(dtype)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by a way that is safe on MPS.
+
+    There, torch's own has aborted on an empty dimension, varied between calls on more than two
+    dimensions, and lost its bias.
+    """
+    if not x.is_mps:
+        return F.linear(x, weight, bias)
+    if x.numel() == 0 or weight.numel() == 0:
+        y = (x[..., None, :] * weight).sum(-1)
+    else:
+        y = x.reshape(-1, x.shape[-1]).mm(weight.T).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias.to(y.dtype)

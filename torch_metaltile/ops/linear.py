@@ -7,14 +7,18 @@ matrix product and the separate ops.
 from collections.abc import Sequence
 from typing import Literal
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from .._native import ops
+from . import product
 from .gate import gelu_mul_reference, silu_mul_reference
 from .norm import rms_norm_reference
 
 __all__ = ["gated_linear", "linear", "multi_linear"]
+
+# With more tokens than this, the ops go through torch's matrix product.
+MOST_TOKENS: int = torch.ops.metaltile_host.most_tokens()
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -93,7 +97,7 @@ def gated_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 def linear_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    y = F.linear(x, weight, bias)
+    y = product(x, weight, bias)
     return y if residual is None else residual + y
 
 
@@ -107,7 +111,7 @@ def multi_linear_reference(
     weight_offset: float = 0.0,
 ) -> list[Tensor]:
     h = normed_reference(x, norm_weight, eps, weight_offset)
-    return [F.linear(h, weight, biases[i] if biases else None) for i, weight in enumerate(weights)]
+    return [product(h, weight, biases[i] if biases else None) for i, weight in enumerate(weights)]
 
 
 def gated_linear_reference(
@@ -121,4 +125,4 @@ def gated_linear_reference(
     activation: Activation = "silu",
 ) -> Tensor:
     h = normed_reference(x, norm_weight, eps, weight_offset)
-    return gated_reference(F.linear(h, gate_weight), F.linear(h, up_weight), activation)
+    return gated_reference(product(h, gate_weight), product(h, up_weight), activation)

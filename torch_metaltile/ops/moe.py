@@ -5,11 +5,10 @@ of the experts' weights.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._native import ops
-from . import as_dtype
+from . import as_dtype, product
 from .linear import Activation, gated_reference, normed_reference
 
 __all__ = ["moe_combine", "moe_down", "moe_gate_up", "moe_route"]
@@ -41,8 +40,7 @@ def moe_gate_up(
     """`gated_linear` of each token with each of its experts, as `[N, K, F]`.
 
     `gate_up` is `[E, 2 F, H]`, with each expert's gate above its up. An id outside the
-    experts gives zeros. Each token reads its experts anew, so this is for a few tokens; a call
-    that needs gradients copies the chosen experts.
+    experts gives zeros. Each token reads its experts anew, so this is for a few tokens.
     """
     return ops().moe_gate_up(
         x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation
@@ -116,8 +114,9 @@ def moe_down_reference(
     shared_down: Tensor | None = None,
     shared_gate: Tensor | None = None,
 ) -> Tensor:
+    weights = weights.where((ids.long() >= 0) & (ids.long() < len(down)), 0)
     y = moe_combine_reference(_chosen_products(hidden, down, ids), weights).to(hidden.dtype)
     if shared_hidden is not None and shared_down is not None:
-        shared = F.linear(shared_hidden, shared_down)
+        shared = product(shared_hidden, shared_down)
         y = y + (shared if shared_gate is None else shared_gate.sigmoid() * shared).to(y.dtype)
     return y if residual is None else residual + y

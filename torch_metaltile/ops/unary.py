@@ -1,4 +1,4 @@
-"""The unary ops. Each is like its namesake in torch, which is also its reference."""
+"""The unary ops. Each is like its namesake in torch, also under autocast."""
 
 import math
 from typing import Literal, Protocol
@@ -60,6 +60,10 @@ class Unary(Protocol):
 
 def _unary(name: str, doc: str) -> Unary:
     def op(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        if out is not None and torch.compiler.is_compiling():
+            # Autocast leaves a call with `out` alone, but the compiler sees one without.
+            with torch.autocast(out.device.type, enabled=False):
+                return elementwise(name, out, x)
         return elementwise(name, out, x)
 
     op.__name__ = op.__qualname__ = name
@@ -78,7 +82,7 @@ atan = _unary("atan", "The arc tangent.")
 atanh = _unary("atanh", "The inverse hyperbolic tangent.")
 ceil = _unary("ceil", "The nearest integer that is not less.")
 cos = _unary("cos", "The cosine.")
-cosh = _unary("cosh", "The hyperbolic cosine. It may overflow from 88 on.")
+cosh = _unary("cosh", "The hyperbolic cosine.")
 erf = _unary("erf", "The error function.")
 erfinv = _unary("erfinv", "The inverse of the error function.")
 exp = _unary("exp", "`e^x`.")
@@ -98,7 +102,7 @@ sigmoid = _unary("sigmoid", "`1 / (1 + e^-x)`.")
 sign = _unary("sign", "-1, 0 or 1; NaN gives 0.")
 silu = _unary("silu", "`x * sigmoid(x)`.")
 sin = _unary("sin", "The sine.")
-sinh = _unary("sinh", "The hyperbolic sine. It may overflow from 88 on.")
+sinh = _unary("sinh", "The hyperbolic sine.")
 softplus = _unary("softplus", "`log(1 + e^x)`.")
 sqrt = _unary("sqrt", "The square root.")
 square = _unary("square", "`x * x`.")

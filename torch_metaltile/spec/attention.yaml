@@ -6,7 +6,7 @@ attention:
     KH: {edges: [1, 2], cap: 1}
     S: {edges: [1, 7, 33, 65, 131], cap: 19}
     L: {edges: [0, 1, 9, 32, 65, 131], cap: 19}
-    D: {edges: [8, 32, 40, 64, 72, 128, 136, 256]}
+    D: {edges: [8, 20, 32, 40, 64, 72, 128, 136, 256]}
   inputs:
     q: {shape: [B, QH, S, D], dtype: T}
     k: {shape: [B, KH, L, D], dtype: T}
@@ -21,7 +21,7 @@ attention:
     y: {shape: [B, QH, S, D], dtype: T}
   rules:
     - {holds: QH % KH == 0, broken_by: {QH: 4, KH: 3}}
-    - {holds: "route == 'auto' or route == 'torch' or D % 8 == 0 and D <= 256", broken_by: {route: fused, D: 264}}
+    - {holds: "route == 'auto' or route == 'torch' or D <= 256", broken_by: {route: fused, D: 264}}
   selects: {M: [bool], D: [64, 128, 256], route: [fused-1-128, fused-2-256]}
   reference: attention_reference
   eager: attention_eager

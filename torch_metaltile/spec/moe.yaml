@@ -68,6 +68,7 @@ moe_gate_up:
     - {holds: E > 0, broken_by: {E: 0}}
   reference: moe_gate_up_reference
   tolerance: {kind: like_eager}
+  helpers: [moe_products, moe_products_backward]
   autocast: [x, gate_up]
   bytes: x + gate_up // E * N * K + y
   flops: 4 * N * K * F * H
@@ -100,6 +101,7 @@ moe_down:
       broken_by: {shared_down: false}
   reference: moe_down_reference
   tolerance: {kind: like_eager}
+  helpers: [moe_products, moe_products_backward, scale_backward]
   autocast: [hidden, down, shared_hidden, shared_down]
   bytes: hidden + down // E * N * K + residual + shared_down + y
   flops: 2 * N * H * (K * F + G * shared_down)

@@ -1,13 +1,18 @@
-"""Looks a call up among the stored winners. It never measures anything."""
+"""Decides which route a call of attention takes. It never measures anything."""
 
 import torch
 from torch import Tensor
 
+from .._native import extension as _  # noqa: F401  (defines torch.ops.metaltile_host)
 from . import store
 
 LONG = 1024  # queries
-# A few queries are a different problem, which is not tuned.
+# A few queries are a different problem, which is not tuned. Their scores are linear in the keys.
 FEWEST_QUERIES = 64
+WIDEST_HEAD: int = torch.ops.metaltile_host.widest_head()
+MPS_HAS_EFFICIENT_ATTENTION: bool = torch.ops.metaltile_host.mps_has_efficient_attention()
+# On MPS, torch may hold this many scores for the length of one call: 64 MB in float32.
+MOST_SCORES_ON_MPS = 1 << 24
 
 winners: dict[str, store.Winners] = {}  # by type of device, once they have been read
 
@@ -25,25 +30,95 @@ def kind_of_call(dtype: torch.dtype, width: int, queries: int, causal: bool, tra
 
 def fits_kernel(width: int) -> bool:
     """Whether the fused route takes this head size."""
-    return width % 8 == 0 and width <= 256
+    return width <= WIDEST_HEAD
+
+
+def _needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _kernel_can_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """False for malformed arguments too, which are left for the op to name."""
+    return (
+        all(isinstance(t, Tensor) and t.dim() == 4 for t in (q, k, v))
+        and q.device.type in ("cpu", "cuda", "mps")
+        and fits_kernel(q.shape[3])
+        and (mask is None or (isinstance(mask, Tensor) and not _needs_gradient(mask)))
+    )
+
+
+def _mask_would_grow(mask: Tensor, causal: bool) -> bool:
+    """Whether torch would need a term for each query and key, where the mask stores far fewer."""
+    sizes, strides = (1, 1, *mask.shape)[-2:], (0, 0, *mask.stride())[-2:]
+    by_query, by_key = (size > 1 and step != 0 for size, step in zip(sizes, strides, strict=True))
+    if not by_query:
+        return causal
+    return not by_key or strides[0] == strides[1]
+
+
+def _torch_is_linear(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    """Whether the memory of the torch route is linear in the tokens."""
+    training = _needs_gradient(q, k, v)
+    if training and mask is not None and mask.is_floating_point():
+        return False  # only torch's unfused attention has the right gradient for every such mask
+    if training and q.is_mps and not MPS_HAS_EFFICIENT_ATTENTION:
+        return False  # all the scores are kept until the backward pass
+    if mask is not None and _mask_would_grow(mask, causal) and q.shape[2] >= FEWEST_QUERIES:
+        return False
+    if q.is_mps and training:
+        # The efficient attention keeps no scores, but its backward pass computes all at once.
+        return q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2] <= MOST_SCORES_ON_MPS
+    if q.is_mps and causal and mask is None and not MPS_HAS_EFFICIENT_ATTENTION:
+        return q.shape[2] * k.shape[2] <= MOST_SCORES_ON_MPS  # it is given a causal mask
+    return True
+
+
+def _tuned(route: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | None:
+    """The stored winner for "auto" or "fused", if there is one."""
+    device = q.device.type
+    if device not in winners and not torch.compiler.is_compiling():
+        winners[device] = store.load(device)
+    known = winners.get(device)
+    if not known or q.shape[2] < FEWEST_QUERIES:
+        return None
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
+    kind = kind_of_call(dtype, q.shape[3], q.shape[2], causal, _needs_gradient(q, k, v))
+    return known.get(kind, {}).get(route)
+
+
+def preferred_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
+    """The faster route, as far as is known, among those whose memory is linear in the tokens."""
+    if not _kernel_can_run(q, k, v, mask):
+        return "torch"
+    winner = _tuned("auto", q, k, v, causal) or "torch"
+    if winner != "torch" or _torch_is_linear(q, k, v, mask, causal):
+        return winner
+    return _tuned("fused", q, k, v, causal) or "fused"
+
+
+def chosen_route(
+    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+) -> str:
+    """What a call that asks for `route` runs. Never "auto"."""
+    if not _kernel_can_run(q, k, v, mask):
+        return "torch" if route == "auto" else route
+    if route in ("auto", "torch") and (k.shape[2] <= 1 or (causal and q.shape[2] == 1)):
+        return "fused"  # with one key there is nothing to weigh, and our kernel is exact
+    if route == "auto":
+        return preferred_route(q, k, v, mask, causal)
+    return (_tuned(route, q, k, v, causal) or route) if route == "fused" else route
 
 
 def tuned_route(
     route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
 ) -> str:
-    """The stored winner for "auto" or "fused"; otherwise `route`, for the op to judge."""
-    if not isinstance(q, Tensor) or (device := q.device.type) not in ("cpu", "cuda", "mps"):
+    """`chosen_route`, except that an exported program decides "auto" where it runs."""
+    if route == "auto" and torch.compiler.is_exporting():
         return route
-    if device not in winners and not torch.compiler.is_compiling():
-        winners[device] = store.load(device)
-    known = winners.get(device)
-    if not known or q.dim() != 4 or not (isinstance(k, Tensor) and isinstance(v, Tensor)):
-        return route
-    if mask is not None and (not isinstance(mask, Tensor) or mask.requires_grad):
-        return route
-    queries, width = q.shape[2:]
-    if queries < FEWEST_QUERIES or not fits_kernel(width):
-        return route
-    training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
-    return known.get(kind_of_call(dtype, width, queries, causal, training), {}).get(route, route)
+    return chosen_route(route, q, k, v, mask, causal)
+
+
+@torch.library.impl("metaltile_host::auto_route", "CompositeImplicitAutograd")
+def _auto_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> str:
+    """`torch.ops.metaltile.attention` asks this when it is given "auto"."""
+    return chosen_route("auto", q, k, v, mask, is_causal)

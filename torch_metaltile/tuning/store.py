@@ -1,22 +1,38 @@
 """The file of tuning results. docs/attention.md describes its format."""
 
 import json
-import os
+import uuid
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict, get_args
 
+import msgspec
 import torch
 from filelock import FileLock
 
 from .. import machine
 from .._build.binaries import cache_folder
+from .._build.files import replacing
 
 FORMAT = 1
-FUSED_ROUTES = ("fused-1-128", "fused-1-256", "fused-2-128", "fused-2-256")
+FusedRoute = Literal["fused-1-128", "fused-1-256", "fused-2-128", "fused-2-256"]
+FUSED_ROUTES: tuple[str, ...] = get_args(FusedRoute)
 
 # For each kind of call, the route that "auto" and the one that "fused" stands for.
 Winners = dict[str, dict[str, str]]
+
+
+class _Winner(TypedDict, total=False):
+    auto: FusedRoute | Literal["torch"]
+    fused: FusedRoute
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class _File(_Header):
+    machines: dict[str, dict[str, _Winner]]
 
 
 def path() -> Path:
@@ -32,21 +48,16 @@ def machine_key(device: str) -> str:
 def _read() -> dict[str, Winners]:
     """Raises ValueError or OSError for a file that cannot be used."""
     try:
-        data: Any = json.loads(path().read_bytes())
-        if data["format"] != FORMAT:
-            raise ValueError(f"its format is {data['format']!r}, and this version reads {FORMAT}")
-        for winners in data["machines"].values():
-            for winner in winners.values():
-                if (
-                    not {*winner.values()} <= {"torch", *FUSED_ROUTES}
-                    or winner.get("fused") == "torch"
-                ):
-                    raise ValueError(f"it names an unknown route in {winner}")
+        text = path().read_bytes()
     except FileNotFoundError:
         return {}
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is damaged ({error!r})") from None
-    return dict(data["machines"])
+    try:
+        data = json.loads(text)
+        if (found := msgspec.convert(data, _Header).format) == FORMAT:
+            return msgspec.to_builtins(msgspec.convert(data, _File).machines)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise ValueError(f"it is damaged ({error})") from None
+    raise ValueError(f"its format is {found}, and this version reads {FORMAT}")
 
 
 def load(device: str) -> Winners:
@@ -66,15 +77,13 @@ def save(device: str, winners: Winners) -> bool:
             try:
                 machines = _read()
             except ValueError as error:
-                aside = path().replace(path().with_suffix(f".{os.getpid()}.old"))
+                aside = path().replace(path().with_suffix(f".{uuid.uuid4().hex[:8]}.old"))
                 warnings.warn(f"torch_metaltile moved {path()} to {aside}: {error}", stacklevel=2)
                 machines = {}
             machines.setdefault(machine_key(device), {}).update(winners)
-            partial = path().with_suffix(".partial")
-            partial.write_text(
-                json.dumps({"format": FORMAT, "machines": machines}, indent=1), "utf-8"
-            )
-            partial.replace(path())
+            with replacing(path()) as partial:
+                text = json.dumps({"format": FORMAT, "machines": machines}, indent=1)
+                partial.write_text(text, "utf-8")
     except OSError as error:
         warnings.warn(f"torch_metaltile cannot store its tuning in {path()}: {error}", stacklevel=2)
         return False

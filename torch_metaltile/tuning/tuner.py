@@ -17,9 +17,10 @@ from . import choices, store
 
 
 def candidates(device: str, training: bool) -> list[str]:
-    """Only routes whose memory is linear in the tokens. On a CPU a group is always one thread."""
+    """Only routes that keep no scores for later. On a CPU a group is always one thread."""
     fused = [route for route in store.FUSED_ROUTES if device != "cpu" or route.endswith("-128")]
-    return fused if device == "mps" and training else [*fused, "torch"]
+    keeps_scores = device == "mps" and training and not choices.MPS_HAS_EFFICIENT_ATTENTION
+    return fused if keeps_scores else [*fused, "torch"]
 
 
 def _case(dtype: str, width: int, causal: bool, batch: int, heads: int, tokens: int) -> Case:

@@ -54,10 +54,25 @@ Tensor linear_in_float(const Tensor& x, const Tensor& weight, const Tensor& bias
   return y;
 }
 
+// Torch's linear on MPS has aborted on an empty dimension, varied between calls on more than two
+// dimensions, and lost its bias. A plain product of two matrices that are not empty does none of
+// it.
+Tensor linear_on_mps(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const Shape shape = with_last(x.sym_sizes(), weight.sym_size(0));
+  const Tensor y = x.sym_numel() == 0 || weight.sym_numel() == 0
+      ? zeros_from({x, weight}, shape)
+      : x.reshape_symint({-1, x.sym_size(-1)}).mm(weight.t()).view_symint(shape);
+  if (!bias.defined()) return y;
+  Recording::add("aten::add", x.device());
+  return y.add(bias);
+}
+
 } // namespace
 
 const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b) {
   const int64_t terms = a.size(1), step = MOST_TERMS_ON_MPS;
+  // Torch's product on MPS has left a sum of no terms unwritten.
+  if (terms == 0 || product.numel() == 0) return zeroed(product);
   if (!product.is_mps() || terms <= step) {
     Recording::add("aten::mm", product.device());
     return at::mm_out(const_cast<Tensor&>(product), a, b);
@@ -74,6 +89,7 @@ const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b) 
 Tensor torch_linear(bool differentiable, const Tensor& x, const Tensor& weight,
                     const Tensor& bias) {
   Recording::add("aten::linear", x.device());
+  if (x.is_mps()) return linear_on_mps(x, weight, bias);
   if (!differentiable && is_faster_in_float(x) && weight.numel() > 0)
     return linear_in_float(x, weight, bias);
   return at::linear(x, weight, bias).contiguous();

@@ -3,6 +3,8 @@
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "ops/common/memory.h"
+
 namespace metaltile {
 namespace {
 
@@ -26,14 +28,32 @@ void no_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
       " ones. torch.library.register_kernel can supply an implementation for another device.");
 }
 
+// For an op whose last argument is `out`. Torch's own handling of lazily negated views expects an
+// op that writes to a tensor to return it, and crashes on one that returns nothing.
+void with_negated_views(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor out = stack->back().toTensor();
+  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
+    if (value->isTensor() && value->toTensor().defined()) *value = value->toTensor().resolve_neg();
+    if (value->isTensorList()) {
+      c10::List<Tensor> resolved;
+      for (const Tensor& item : value->toTensorVector()) resolved.push_back(item.resolve_neg());
+      *value = resolved;
+    }
+  }
+  const Tensor written = stack->back().toTensor();
+  op.callBoxed(stack);
+  if (!written.is_same(out)) copy_into(out, written);
+}
+
 struct Autocast : c10::OperatorKernel {
-  Autocast(c10::DeviceType device, std::vector<std::string> except)
-      : device(device), except(std::move(except)) {}
+  Autocast(c10::DeviceType device, std::vector<std::string> except,
+           std::optional<ScalarType> fixed_dtype = {})
+      : device(device), except(std::move(except)), fixed_dtype(fixed_dtype) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const c10::impl::ExcludeDispatchKeyGuard inside(
         at::autocast::get_autocast_dispatch_key_from_device_type(device));
-    const ScalarType dtype = at::autocast::get_autocast_dtype(device);
+    const ScalarType dtype = fixed_dtype.value_or(at::autocast::get_autocast_dtype(device));
     auto value = stack->end() - op.schema().arguments().size();
     for (const c10::Argument& argument : op.schema().arguments()) {
       if (std::find(except.begin(), except.end(), argument.name()) == except.end()) {
@@ -45,7 +65,14 @@ struct Autocast : c10::OperatorKernel {
   }
 
   c10::IValue cast(const c10::IValue& value, ScalarType dtype) const {
-    if (value.isTensor()) return at::autocast::cached_cast(dtype, value.toTensor(), device);
+    if (value.isTensor()) {
+      const Tensor& tensor = value.toTensor();
+      if (!at::autocast::is_eligible(tensor, device) || tensor.scalar_type() == dtype) return value;
+      // Converted as it is, an expanded mask would take memory for every score.
+      const Tensor stored = unexpanded(tensor);
+      const Tensor converted = at::autocast::cached_cast(dtype, stored, device);
+      return stored.is_same(tensor) ? converted : converted.expand_symint(tensor.sym_sizes());
+    }
     if (!value.isList()) return value;
     c10::impl::GenericList list(value.toList().elementType());
     for (const c10::IValue& item : value.toListRef()) list.push_back(cast(item, dtype));
@@ -54,6 +81,7 @@ struct Autocast : c10::OperatorKernel {
 
   const c10::DeviceType device;
   const std::vector<std::string> except;
+  const std::optional<ScalarType> fixed_dtype;
 };
 
 } // namespace
@@ -86,6 +114,22 @@ void Registry::autocast(const std::string& name, std::vector<std::string> except
         name.c_str(), at::autocast::get_autocast_dispatch_key_from_device_type(device),
         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(device, except)));
   }
+}
+
+void Registry::autocast_like(const std::string& name, const c10::OperatorName& namesake) {
+  const auto theirs = c10::Dispatcher::singleton().findSchema(namesake);
+  for (c10::DeviceType device : {c10::kCPU, c10::kCUDA, c10::kMPS}) {
+    const DispatchKey key = at::autocast::get_autocast_dispatch_key_from_device_type(device);
+    if (!theirs || !theirs->hasKernelForDispatchKey(key)) continue;
+    library_.impl(name.c_str(), key,
+                  torch::CppFunction::makeFromBoxedFunctor(
+                      std::make_unique<Autocast>(device, std::vector<std::string>(), at::kFloat)));
+  }
+}
+
+void Registry::accept_negated_views(const std::string& out_overload) {
+  library_.impl(out_overload.c_str(), DispatchKey::Negative,
+                torch::CppFunction::makeFromBoxedFunction<&with_negated_views>());
 }
 
 } // namespace metaltile

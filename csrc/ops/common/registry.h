@@ -46,10 +46,13 @@ class Registry {
     const char* keywords = arguments.find('*') == std::string::npos ? ", *" : "";
     op(name + ".out(" + arguments + keywords + ", Tensor(a!) out) -> ()",
        [function](Args... args, const Tensor& out) -> void { function(args..., out); });
+    accept_negated_views(name + ".out");
   }
 
   // Under autocast, the op's floating arguments take the autocast dtype, except those named.
   void autocast(const std::string& name, std::vector<std::string> except = {});
+  // Under autocast, the op runs in float32 on each device where torch's op of this name does.
+  void autocast_like(const std::string& name, const c10::OperatorName& namesake);
 
  private:
   // torch.ops passes None on as an undefined tensor, which `function` would take for an absent
@@ -74,6 +77,7 @@ class Registry {
 
   void define(const std::string& schema, const std::function<torch::CppFunction()>& make_kernel,
               torch::CppFunction autograd);
+  void accept_negated_views(const std::string& out_overload);
   static torch::CppFunction not_differentiable();
   static void refuse_none(const std::string& schema, size_t position);
 

@@ -52,3 +52,12 @@ struct DownParams {
   uint32_t shared_width; // 0 without a shared expert
   uint32_t shared_is_gated;
 };
+
+// For the products of each choice with its expert, and their gradients.
+struct ProductsParams {
+  MapParams map;
+  Strides x;
+  Experts experts;
+  uint32_t choices; // of each token
+  uint32_t unused;
+};
