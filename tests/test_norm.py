@@ -113,7 +113,7 @@ def test_the_module_is_a_drop_in(options, dtype, device):
     ours.load_state_dict(theirs.state_dict())
     x = (torch.randn(2, 5, 24) * 1e-3).to(dtype)  # small, so that eps shows
     torch.testing.assert_close(ours.to(device)(x.to(device)).cpu(), theirs(x))
-    with pytest.raises(RuntimeError, match="must end in dimensions"):
+    with pytest.raises(RuntimeError, match="normalized_shape"):
         ours(x[..., 1:].to(device))
 
 
