@@ -8,6 +8,7 @@ import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
+from torch_metaltile.cli.flags import refuse_flags
 from torch_metaltile.machine import devices
 from torch_metaltile.manifest.loader import select
 
@@ -16,6 +17,7 @@ from .results import Results, ResultsError, comparison, prepare_path
 from .suite import Suite
 
 LONGEST_TIMEOUT = 1_000_000  # seconds; the system counts them in 32-bit milliseconds
+FLAGS_OF_A_RUN = ["--rivals", "--isolate", "--timeout", "--rounds", "--out", "--force"]
 
 
 def parser_of_options() -> argparse.ArgumentParser:
@@ -47,6 +49,13 @@ def parser_of_options() -> argparse.ArgumentParser:
 def main() -> int:
     parser = parser_of_options()
     options = parser.parse_args()
+    if options.compare:
+        selecting = ["--op", "--case", "--device", "--list"]
+        refuse_flags(parser, None, "--compare", selecting + FLAGS_OF_A_RUN)
+    if options.list:
+        refuse_flags(parser, None, "--list", FLAGS_OF_A_RUN)
+    if options.force and not options.out:
+        parser.error("--force needs --out")
     try:
         if options.compare:
             print("\n".join(comparison(*map(Results.load, options.compare))))

@@ -1,13 +1,45 @@
 """Result files: writing, reading and comparing them."""
 
 import json
-import math
-import os
+import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+
+from torch_metaltile._build.files import replacing
 
 FORMAT = 1
+
+_Size = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)] | None
+_Time = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+
+
+class _Run(msgspec.Struct):
+    hardware: str
+    versions: dict[str, object] = {}
+
+
+class _Row(msgspec.Struct):
+    """The fields that the pages and comparisons read. A row may hold others."""
+
+    microseconds: dict[str, tuple[_Time, _Time, _Time]] = {}
+    failed_rivals: dict[str, object] = {}
+    peak_bytes: dict[str, _Size] = {}
+    launches_a_layer: dict[str, _Size] = {}
+    share_of_read_bandwidth: dict[str, _Size] = {}
+    bytes: _Size = None
+    flops: _Size = None
+    output_bytes: _Size = None
+    kernels: list[object] = []
+    error: str | None = None
+
+
+class _File(msgspec.Struct):
+    run: _Run
+    rows: dict[str, object]
 
 
 class ResultsError(ValueError):
@@ -25,10 +57,8 @@ class Results:
         """A row a line, so that a new run reads well as a diff. The file is replaced whole."""
         rows = ",\n".join(f"{json.dumps(id_)}: {json.dumps(row)}" for id_, row in self.rows.items())
         text = f'{{"format": {FORMAT},\n"run": {json.dumps(self.run)},\n"rows": {{\n{rows}\n}}}}\n'
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: Path) -> "Results":
@@ -36,11 +66,11 @@ class Results:
             data = json.loads(path.read_bytes())
             _require(isinstance(data, dict) and "format" in data, "it has no format number")
             if data["format"] == FORMAT:
-                _check(data.get("run"), data.get("rows"))
+                _check_rows(msgspec.convert(data, _File).rows)
                 return cls(data["run"], data["rows"])
         except OSError as error:
             raise ResultsError(f"{path} cannot be read: {error.strerror}") from None
-        except ValueError as error:
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise ResultsError(f"{path} is not a benchmark result file: {error}") from None
         raise ResultsError(
             f"{path} has format {data['format']!r}, and this version reads format {FORMAT}"
@@ -49,14 +79,15 @@ class Results:
 
 def prepare_path(path: Path, replace: bool) -> None:
     """Refuses, before a run, a place where its results should not or cannot be saved."""
-    if path.is_dir():
-        raise ResultsError(f"{path} is a folder; --out takes the name of a file")
-    if path.exists() and not replace:
-        raise ResultsError(f"{path} exists; name another file, or replace it with --force")
     try:
+        if path.is_dir():
+            raise ResultsError(f"{path} is a folder; --out takes the name of a file")
+        if path.exists() and not replace:
+            raise ResultsError(f"{path} exists; name another file, or replace it with --force")
         path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
-        raise ResultsError(f"{path} cannot be written: {error}") from None
+        raise ResultsError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def _require(holds: bool, problem: str) -> None:
@@ -64,30 +95,15 @@ def _require(holds: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _is_amount(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
-
-
-def _is_timing(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 3 and all(_is_amount(t) and t for t in value)
-
-
-def _check(run: Any, rows: Any) -> None:
-    _require(isinstance(run, dict) and isinstance(run.get("hardware"), str), "it has no hardware")
-    _require(isinstance(run.get("versions", {}), dict), "versions must be a mapping")
-    _require(isinstance(rows, dict), "it has no rows")
-    for id_, row in rows.items():
-        _require(isinstance(row, dict), f"{id_} must be a mapping")
-        amounts = ("peak_bytes", "launches_a_layer", "share_of_read_bandwidth")
-        for name in ("microseconds", "failed_rivals", *amounts):
-            _require(isinstance(row.get(name, {}), dict), f"{id_}: {name} must be a mapping")
-        times = row.get("microseconds", {})
-        _require("ours" in times or "error" in row, f"{id_} has neither our time nor an error")
-        _require(all(map(_is_timing, times.values())), f"{id_}: a time must be 3 positive numbers")
-        sizes = [row.get(name) for name in ("bytes", "flops", "output_bytes")]
-        for size in (*sizes, *(size for name in amounts for size in row.get(name, {}).values())):
-            _require(size is None or _is_amount(size), f"{id_}: {size!r} is not a size")
-        _require(isinstance(row.get("kernels", []), list), f"{id_}: kernels must be a list")
+def _check_rows(rows: dict[str, object]) -> None:
+    """One at a time, since msgspec's messages do not name a key of a mapping."""
+    for id_, given in rows.items():
+        try:
+            row = msgspec.convert(given, _Row)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{id_}: {error}") from None
+        has_outcome = "ours" in row.microseconds or row.error is not None
+        _require(has_outcome, f"{id_} has neither our time nor an error")
 
 
 def median(row: dict[str, Any], rival: str) -> float | None:

@@ -19,7 +19,7 @@ from benchmarks.suite import Suite
 from torch_metaltile import timing
 from torch_metaltile.manifest.loader import entries
 
-from .helpers import python
+from .helpers import ROOT, python
 
 TINY = ("--device", "cpu", "--case", "moe-decode", "--rounds", "2", "--rivals", "eager", "copy")
 RUN = {"hardware": "A chip", "commit": "abc"}
@@ -69,6 +69,9 @@ def test_selection_by_op_case_and_device(command):
         (["--rounds", "0"], "--rounds must be positive"),
         (["--timeout", "nan"], "--timeout from 0"),
         (["--timeout", "inf"], "--timeout from 0"),
+        (["--list", "--out", "file"], "--list takes no --out"),
+        (["--compare", "a", "b", "--dev=cpu"], "--compare takes no --device"),
+        (["--force"], "--force needs --out"),
     ],
 )
 def test_bad_options_are_refused(command, arguments, message):
@@ -154,6 +157,23 @@ def test_a_result_file_is_not_overwritten(command, tmp_path):
     assert path.read_text() == "precious"
 
 
+def test_a_read_only_folder_is_refused_before_anything_is_measured(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(Suite, "run", lambda *_: pytest.fail("it measured"))
+    tmp_path.chmod(0o555)
+    # Root may write to any ordinary folder.
+    folder = "/proc" if os.access(tmp_path, os.W_OK) else tmp_path
+    status, printed = command("--op", "rms_norm", *TINY, "--out", f"{folder}/run.json")
+    assert status == 2 and "cannot be written" in printed
+
+
+def test_the_file_of_an_earlier_release_opens_whole(tmp_path):
+    path = ROOT / "tests/fixtures/d2ab7fa/results.json"
+    results = Results.load(path)
+    assert results.rows and results.rows == json.loads(path.read_text())["rows"]
+    results.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == path.read_text()
+
+
 def test_compare(command, tmp_path):
     old = dict.fromkeys(["faster", "slower", "same", "broke", "dropped"], timed(100))
     new = {"faster": timed(50), "slower": timed(200), "same": timed(101), "added": timed(1)}
@@ -185,14 +205,18 @@ def with_row(row):
         (with_row(timed(1))[:-9], "is not a benchmark result file"),
         ("[1]", "no format number"),
         (json.dumps({"format": FORMAT + 1}), f"has format {FORMAT + 1}, and this version reads"),
-        (json.dumps({"format": FORMAT, "run": {}, "rows": {}}), "no hardware"),
+        (
+            json.dumps({"format": FORMAT, "run": {}, "rows": {}}),
+            "missing required field `hardware`",
+        ),
         (with_row({}), "a/b has neither our time nor an error"),
-        (with_row({"microseconds": {"ours": [1]}}), "a/b: a time must be"),
-        (with_row(timed(0)), "a/b: a time must be"),
-        (with_row(timed(float("nan"))), "a/b: a time must be"),
-        (with_row(timed(1) | {"bytes": "many"}), "a/b: 'many' is not a size"),
+        (with_row({"microseconds": {"ours": [1]}}), "a/b: .* length 3.*microseconds"),
+        (with_row(timed(0)), "a/b: .*microseconds"),
+        (with_row(timed(float("nan"))), "a/b: .*microseconds"),
+        (with_row(timed(1) | {"bytes": "many"}), "a/b: .* got `str` .*bytes"),
+        ("[" * 100_000, "is not a benchmark result file"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(command, tmp_path, content, message):
     path = tmp_path / "bad.json"

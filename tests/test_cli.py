@@ -81,3 +81,25 @@ def test_an_unknown_op_is_refused_with_a_suggestion(command, capsys):
     with pytest.raises(SystemExit, match="2"):
         command("check", "--op", "rmsnorm")
     assert "did you mean 'rms_norm'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "--dtype", "float16"], "check takes no --dtype"),
+        (["--dtype", "float16"], "demo takes no --dtype"),
+        (["tune", "--op", "exp"], "tune takes no --op"),
+        (["--tok=64"], "demo takes no --tokens"),
+        (["check", "--prompt", "Hello"], "check takes no --prompt"),
+    ],
+)
+def test_a_flag_that_a_command_has_no_use_for_is_refused(command, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        command(*arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_version(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command("--version")
+    assert capsys.readouterr().out == f"torch-metaltile {machine.versions()['torch_metaltile']}\n"

@@ -1,5 +1,6 @@
 """Compiles every kernel variant with Apple's Metal compiler, which needs Xcode but no GPU."""
 
+import argparse
 import itertools
 import os
 import shutil
@@ -31,6 +32,7 @@ def failure_of(form: tuple[str, bool]) -> str | None:
 
 
 def main() -> int:
+    argparse.ArgumentParser("python -m tools.compile_metal", description=__doc__).parse_args()
     if not shutil.which("xcrun"):
         sys.exit("Apple's Metal compiler needs a Mac with Xcode")
     forms = list(itertools.product(extension.variants(), (True, False)))

@@ -3,6 +3,7 @@
 Each fit minimises the largest weighted error by Lawson's reweighted least squares.
 """
 
+import argparse
 import math
 from collections.abc import Callable
 
@@ -43,6 +44,7 @@ def erfinv_slope(t: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m tools.fit_polynomials", description=__doc__).parse_args()
     fit("expm1(x) / x", lambda x: x.expm1() / x, -0.5, 0.5, 6)
     fit("log1p(e) / e", lambda e: e.log1p() / e, 0, 1, 8)
     fit("tanh(x) / x in x^2", lambda s: s.sqrt().tanh() / s.sqrt(), 0, 0.36, 4)

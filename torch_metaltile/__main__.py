@@ -3,7 +3,9 @@
 import argparse
 import sys
 
+from . import __version__
 from .cli import check, demo, generate
+from .cli.flags import refuse_flags
 from .machine import devices
 from .manifest.expressions import FLOATS
 from .manifest.loader import select
@@ -20,8 +22,11 @@ def main() -> int:
         help="check: test every op on each device, and print a report for a bug. "
         "tune: time the routes of attention, and store the winners",
     )
+    parser.add_argument("--version", action="version", version=f"torch-metaltile {__version__}")
     parser.add_argument("--device", choices=devices(), help="use this device alone")
-    parser.add_argument("--op", action="append", help="only this op or family; may be repeated")
+    parser.add_argument(
+        "--op", action="append", help="demo, check: only this op or family; may be repeated"
+    )
     parser.add_argument(
         "--dtype", action="append", choices=FLOATS, help="tune: only this; --model: load it as this"
     )
@@ -39,8 +44,14 @@ def main() -> int:
             parser.error("--tokens must be at least 1, and --prompt must not be empty")
         device = options.device or devices()[0]
         return generate.run(options.model, device, dtype, options.prompt, options.tokens)
+    unused = ["--prompt", "--tokens", "--op" if options.command == "tune" else "--dtype"]
+    refuse_flags(parser, None, options.command, unused)
     if options.command == "tune":
-        return tuner.run(options.device or devices()[0], options.dtype or FLOATS, (64, 128, 256))
+        return tuner.run(
+            options.device or devices()[0],
+            list(dict.fromkeys(options.dtype or FLOATS)),
+            (64, 128, 256),
+        )
     try:
         selected = select(options.op)
     except ValueError as error:

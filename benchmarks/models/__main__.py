@@ -14,7 +14,7 @@ from torch_metaltile import machine
 
 from ..results import Results, ResultsError, prepare_path, summary
 from ..suite import describe_run
-from .cases import CASES, COMPILED, Options, Row
+from .cases import CASES, COMPILED, Options, Row, decode
 
 
 def measure(label: str, options: Options) -> Row:
@@ -47,13 +47,17 @@ def main(arguments: list[str] | None = None) -> int:
     given = parser.parse_args(arguments)
     if given.rounds < 1:
         parser.error("--rounds must be positive")
+    if given.force and not given.out:
+        parser.error("--force needs --out")
+    labels = given.case or [n for n, case in CASES.items() if given.tiny or given.device in case[2]]
+    if given.rival and not any(CASES[label][0] is decode for label in labels):
+        parser.error("--rival needs a case that decodes")
     try:
         if given.out:
             prepare_path(given.out, given.force)
     except ResultsError as error:
         parser.error(str(error))
     options = Options(given.device, ["liger", *given.rival], given.rounds, given.tiny)
-    labels = given.case or [n for n, case in CASES.items() if given.tiny or given.device in case[2]]
 
     if given.device == "cuda":
         # It plans anew for each length of the cache, which makes every model's decode slower.
