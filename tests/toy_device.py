@@ -8,6 +8,10 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("npu")
+# Otherwise autograd runs this device's backward pass on a thread of its own, which may drop its
+# last Python objects after the caller has gone on. If Python is by then shutting down, it ends that
+# thread inside a C++ destructor, and the process aborts.
+torch.autograd.set_multithreading_enabled(False)
 
 
 def to_npu(values):
