@@ -99,6 +99,23 @@ def test_a_causal_bias_must_fit():
         mt.attention(*heads("cpu"), causal_lower_right(3, 8))
     with pytest.raises(RuntimeError, match="attention: is_causal must be False"):
         mt.attention(*heads("cpu"), causal_lower_right(20, 20), is_causal=True)
+    with pytest.raises(RuntimeError, match=r"only torch_metaltile\.attention takes"):
+        torch.ops.metaltile.attention(*heads("cpu"), causal_lower_right(20, 20))
+
+
+def test_an_export_leaves_the_length_open_and_chooses_where_it_runs(device):
+    class Module(torch.nn.Module):
+        def forward(self, q, mask):
+            return mt.attention(q, q, q, mask, is_causal=True)
+
+    def arguments(tokens):
+        return heads(device, tokens)[0].detach(), torch.ones(tokens, device=device).bool()
+
+    length = torch.export.Dim("length", min=2, max=100_000)
+    shapes = ({2: length}, {0: length})
+    program = torch.export.export(Module(), arguments(70), dynamic_shapes=shapes).module()
+    assert kernels_of(lambda: program(*arguments(9)))[0].startswith("aten::")
+    assert kernels_of(lambda: program(*arguments(80)))[0].startswith("attention_")
 
 
 @pytest.mark.parametrize("width", [1, 20, *range(32, 257, 8)])

@@ -1,14 +1,14 @@
 """Attention, and exclusive self-attention."""
 
 import math
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._native import ops
-from ..tuning.choices import preferred_route, tuned_route
+from ..tuning.choices import is_causal_bias, preferred_route, tuned_route
 from .xsa import repeated, xsa_project_reference
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def attention(
     `route` is `"fused"` (our kernel, for head sizes up to 256), `"torch"`, or
     `"auto"`: once tuned, the faster on this device among those whose memory stays linear.
     """
-    if _is_causal_bias(attn_mask):
+    if is_causal_bias(attn_mask):
         mask = _mask_for_reversed_queries(attn_mask, q, k, is_causal)
         if mask is None:
             return attention(q, k, v, is_causal=True, scale=scale, route=route)
@@ -49,15 +49,10 @@ def auto_takes_kernel(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
 ) -> bool:
     """Whether `"auto"` prefers our kernel to torch's attention, for its speed or its memory."""
-    if _is_causal_bias(mask):
+    if is_causal_bias(mask):
         mask = _mask_for_reversed_queries(mask, q, k, is_causal)
         is_causal = mask is None
     return preferred_route(q, k, v, mask, is_causal) != "torch"
-
-
-def _is_causal_bias(mask: object) -> "TypeGuard[CausalBias]":
-    """Without importing that class, which imports the whole of torch's compiler."""
-    return mask is not None and hasattr(mask, "seq_len_kv")
 
 
 def _mask_for_reversed_queries(
@@ -110,7 +105,7 @@ def attention_reference(
     scale: float | None = None,
     route: str = "auto",
 ) -> Tensor:
-    if _is_causal_bias(attn_mask):
+    if is_causal_bias(attn_mask):
         mask = _mask_for_reversed_queries(attn_mask, q, k, is_causal)
         attn_mask, is_causal = (None, True) if mask is None else (mask.flip(0), False)
     scores = q @ repeated(k, q).mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)

@@ -1,10 +1,15 @@
 """Decides which route a call of attention takes. It never measures anything."""
 
+from typing import TYPE_CHECKING, TypeGuard
+
 import torch
 from torch import Tensor
 
 from .._native import extension as _  # noqa: F401  (defines torch.ops.metaltile_host)
 from . import store
+
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
 
 LONG = 1024  # queries
 # A few queries are a different problem, which is not tuned. Their scores are linear in the keys.
@@ -33,18 +38,30 @@ def fits_kernel(width: int) -> bool:
     return width <= WIDEST_HEAD
 
 
-def _needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def is_causal_bias(mask: object) -> "TypeGuard[CausalBias]":
+    """Without importing that class, which imports the whole of torch's compiler."""
+    return mask is not None and hasattr(mask, "seq_len_kv")
+
+
+def _within(size: int | torch.SymInt, limit: int) -> bool:
+    """A size that an export leaves open may be any, and is not pinned down by asking."""
+    return isinstance(size, int) and size <= limit
+
+
+def _training(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def _kernel_can_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """False for malformed arguments too, which are left for the op to name."""
-    return (
-        all(isinstance(t, Tensor) and t.dim() == 4 for t in (q, k, v))
-        and q.device.type in ("cpu", "cuda", "mps")
-        and fits_kernel(q.shape[3])
-        and (mask is None or (isinstance(mask, Tensor) and not _needs_gradient(mask)))
-    )
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return False
+    if mask is not None and (
+        not isinstance(mask, Tensor) or (mask.requires_grad and torch.is_grad_enabled())
+    ):
+        return False
+    on_our_device = q.is_cpu or q.is_cuda or q.is_mps
+    return on_our_device and q.dim() == k.dim() == 4 and fits_kernel(q.shape[3])
 
 
 def _mask_would_grow(mask: Tensor, causal: bool) -> bool:
@@ -58,18 +75,22 @@ def _mask_would_grow(mask: Tensor, causal: bool) -> bool:
 
 def _torch_is_linear(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
     """Whether the memory of the torch route is linear in the tokens."""
-    training = _needs_gradient(q, k, v)
+    training = _training(q, k, v)
     if training and mask is not None and mask.is_floating_point():
         return False  # only torch's unfused attention has the right gradient for every such mask
     if training and q.is_mps and not MPS_HAS_EFFICIENT_ATTENTION:
         return False  # all the scores are kept until the backward pass
-    if mask is not None and _mask_would_grow(mask, causal) and q.shape[2] >= FEWEST_QUERIES:
+    if (
+        mask is not None
+        and _mask_would_grow(mask, causal)
+        and not _within(q.shape[2], FEWEST_QUERIES - 1)
+    ):
         return False
     if q.is_mps and training:
         # The efficient attention keeps no scores, but its backward pass computes all at once.
-        return q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2] <= MOST_SCORES_ON_MPS
+        return _within(q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2], MOST_SCORES_ON_MPS)
     if q.is_mps and causal and mask is None and not MPS_HAS_EFFICIENT_ATTENTION:
-        return q.shape[2] * k.shape[2] <= MOST_SCORES_ON_MPS  # it is given a causal mask
+        return _within(q.shape[2] * k.shape[2], MOST_SCORES_ON_MPS)  # it is given a causal mask
     return True
 
 
@@ -79,17 +100,19 @@ def _tuned(route: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | N
     if device not in winners and not torch.compiler.is_compiling():
         winners[device] = store.load(device)
     known = winners.get(device)
-    if not known or q.shape[2] < FEWEST_QUERIES:
+    if not known or not isinstance(q.shape[2], int) or q.shape[2] < FEWEST_QUERIES:
         return None
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
-    kind = kind_of_call(dtype, q.shape[3], q.shape[2], causal, _needs_gradient(q, k, v))
+    kind = kind_of_call(dtype, q.shape[3], q.shape[2], causal, _training(q, k, v))
     return known.get(kind, {}).get(route)
 
 
 def preferred_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
     """The faster route, as far as is known, among those whose memory is linear in the tokens."""
-    if not _kernel_can_run(q, k, v, mask):
-        return "torch"
+    return _faster_route(q, k, v, mask, causal) if _kernel_can_run(q, k, v, mask) else "torch"
+
+
+def _faster_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
     winner = _tuned("auto", q, k, v, causal) or "torch"
     if winner != "torch" or _torch_is_linear(q, k, v, mask, causal):
         return winner
@@ -105,7 +128,7 @@ def chosen_route(
     if route in ("auto", "torch") and (k.shape[2] <= 1 or (causal and q.shape[2] == 1)):
         return "fused"  # with one key there is nothing to weigh, and our kernel is exact
     if route == "auto":
-        return preferred_route(q, k, v, mask, causal)
+        return _faster_route(q, k, v, mask, causal)
     return (_tuned(route, q, k, v, causal) or route) if route == "fused" else route
 
 
@@ -121,4 +144,6 @@ def tuned_route(
 @torch.library.impl("metaltile_host::auto_route", "CompositeImplicitAutograd")
 def _auto_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> str:
     """`torch.ops.metaltile.attention` asks this when it is given "auto"."""
+    if is_causal_bias(mask):  # as a tensor, it holds nothing
+        raise RuntimeError("attention: only torch_metaltile.attention takes a causal bias")
     return chosen_route("auto", q, k, v, mask, is_causal)
