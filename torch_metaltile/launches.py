@@ -1,9 +1,10 @@
 """Seeing which kernels run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, overload
 
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ._native import extension
@@ -22,16 +23,20 @@ class Launch(NamedTuple):
 class Launches(Sequence[Launch]):
     """The launches so far, in order."""
 
-    def __init__(self, recording: Any) -> None:
-        self._recording = recording
+    def __init__(self, read: Callable[[], list[tuple[str, str, int, int, bool]]]) -> None:
+        self._read = read
 
     def __iter__(self) -> Iterator[Launch]:
-        return (Launch(*fields) for fields in self._recording.launches())
+        return (Launch(*fields) for fields in self._read())
 
     def __len__(self) -> int:
-        return len(self._recording.launches())
+        return len(self._read())
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Launch: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Launch]: ...
+    def __getitem__(self, index: int | slice) -> Launch | list[Launch]:
         return list(self)[index]
 
     def __eq__(self, other: object) -> bool:
@@ -46,7 +51,7 @@ def record_launches() -> Iterator[Launches]:
     """Collects an entry for each kernel that this library's ops launch, on any thread."""
     recording = extension.Recording()
     try:
-        yield Launches(recording)
+        yield Launches(recording.launches)
     finally:
         recording.close()
 
@@ -58,7 +63,13 @@ class _TorchOps(TorchDispatchMode):
         super().__init__()
         self.names: list[str] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func.namespace == "aten" and not (
             func.is_view or func.__name__.startswith(self.NO_KERNEL)
         ):

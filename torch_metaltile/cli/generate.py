@@ -3,7 +3,7 @@
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,17 +11,22 @@ from .. import machine
 from ..launches import all_launches
 from ..patching import patch
 
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
+
 PROMPT = "Explain in a few sentences why the sky is blue."
 
 
-def _encode(tokenizer: Any, prompt: str) -> Any:
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> "BatchEncoding":
     if not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     messages = [{"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 
 
-def _measure(model: Any, inputs: Any, tokens: int, device: str) -> tuple[list[int], float, int]:
+def _measure(
+    model: "PreTrainedModel", inputs: "BatchEncoding", tokens: int, device: str
+) -> tuple[list[int], float, int]:
     """The new tokens, tokens a second, and launches a token."""
 
     def generate(most: int, least: int = 0) -> list[int]:

@@ -18,11 +18,11 @@ log = logging.getLogger(__name__)
 
 def backend(
     module: GraphModule,
-    example_inputs: list[Any],
+    example_inputs: list[torch.Tensor | int | torch.SymInt | None],
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., object]:
     """Puts our ops into a graph that Dynamo captured, before autograd is traced.
 
     `options["report"]` is a `Report` to add to. With `options["inductor"]`, Inductor compiles the
@@ -39,7 +39,7 @@ def backend(
         )
     # Inductor merges a lone cast into its neighbours, which it cannot do with an op of ours.
     found = fuse(module, lone_casts=not inductor)
-    compiled: Any = module.forward
+    compiled: Callable[..., object] = module.forward
     if inductor:
         from torch import _inductor
 

@@ -1,12 +1,12 @@
 """Patterns: gates, scaled sums and casts."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .nodes import (
+    Operands,
     both_ways,
     cast_from,
     dtype,
@@ -96,11 +96,11 @@ def _is_scalar(node: Node) -> bool:
     return value(node).dim() == 0 or equal(value(node).shape[-1], 1)
 
 
-def _scaled(node: Any) -> tuple[Any, ...] | None:
+def _scaled(node: Node) -> Operands | None:
     return next(((s, v) for s, v in factors(node) if _is_scalar(s) and not _is_scalar(v)), None)
 
 
-def _terms(node: Any, count: int) -> list[tuple[Any, ...]] | None:
+def _terms(node: Node, count: int) -> list[Operands] | None:
     if count == 1 and (only := _scaled(node)):
         return [only]
     for earlier, product in both_ways(made_by(node, "add")):

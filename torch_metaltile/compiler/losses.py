@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 from torch.fx import Node
 
@@ -27,7 +26,7 @@ def cross_entropy(node: Node) -> Iterator[Match]:
     if shift and index:
         logits = unwidened(shift[0])
 
-    def rows(x: Any) -> Call:
+    def rows(x: Node | Call) -> Call:
         return Call("flatten", Call(operator.getitem, x, index) if index else x, 0, -2)
 
     if projection := _projection(logits):
@@ -47,7 +46,7 @@ def _unflattened(node: Node) -> Node:
     return node
 
 
-def _keeps_rows(x: Any, index: Any) -> bool:
+def _keeps_rows(x: Node, index: object) -> bool:
     """Whether `x[index]` only slices dimensions before the last."""
     index = index if isinstance(index, tuple) else (index,)
     if not is_data(x) or not all(each is ... or isinstance(each, slice) for each in index):
@@ -56,7 +55,7 @@ def _keeps_rows(x: Any, index: Any) -> bool:
     return not reaches_last or index[-1] in (..., slice(None))
 
 
-def _projection(node: Node) -> tuple[Any, Any] | None:
+def _projection(node: Node) -> tuple[Node, Node | Call] | None:
     linear = operands(node, "linear")
     found = linear or operands(node, "matmul")
     if not found or not all(map(is_data, found)) or value(found[1]).dim() != 2:

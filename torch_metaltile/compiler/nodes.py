@@ -19,47 +19,55 @@ from torch.multiprocessing.reductions import StorageWeakRef
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 DEVICES = ("cpu", "cuda", "mps")
 
+# Nodes, numbers and tuples: which is which depends on the kind of call.
+Operands = tuple[Any, ...]
+
 
 def relayout(x: Tensor, order: tuple[int, ...]) -> Tensor:
     """`x`, with its dimensions in this order in memory."""
     return x.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
 
-def _one(input: Any) -> tuple[Any, ...]:
+def _one(input: object) -> Operands:
     return (input,)
 
 
-def _two(input: Any, other: Any) -> tuple[Any, ...]:
+def _two(input: object, other: object) -> Operands:
     return input, other
 
 
-def _first(input: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+def _first(input: object, *_: object, **__: object) -> Operands:
     return (input,)
 
 
 def _reduction(
-    input: Any, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False
-) -> tuple[Any, ...]:
+    input: object,
+    dim: object = None,
+    keepdim: bool = False,
+    *,
+    axis: object = None,
+    keepdims: bool = False,
+) -> Operands:
     return input, axis if dim is None else dim, keepdim or keepdims
 
 
 def _loss(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    size_average: Any = None,
-    ignore_index: Any = -100,
-    reduce: Any = None,
+    input: object,
+    target: object,
+    weight: object = None,
+    size_average: object = None,
+    ignore_index: object = -100,
+    reduce: object = None,
     reduction: str = "mean",
-    label_smoothing: Any = 0.0,
-) -> tuple[Any, ...] | None:
+    label_smoothing: object = 0.0,
+) -> Operands | None:
     plain = (weight, size_average, reduce) == (None, None, None) and number(label_smoothing) == 0
     return (input, target, ignore_index, reduction) if plain else None
 
 
 # Each kind: its other names, and its operands. A call with more arguments (`alpha`, `out`,
 # `dtype`, `rounding_mode`) does not bind, and so is not of that kind.
-KINDS: dict[str, tuple[str, Callable[..., tuple[Any, ...] | None]]] = {
+KINDS: dict[str, tuple[str, Callable[..., Operands | None]]] = {
     "add": ("", _two),
     "mul": ("multiply", _two),
     "div": ("divide truediv true_divide", _two),
@@ -95,8 +103,8 @@ KINDS: dict[str, tuple[str, Callable[..., tuple[Any, ...] | None]]] = {
 MOVES = ("to", "reshape", "transpose", "unsqueeze", "narrow", "split", "getitem")
 
 _METHODS = {name: kind for kind, (names, _) in KINDS.items() for name in (kind, *names.split())}
-_TARGETS: dict[Any, str] = {
-    **_METHODS,
+_TARGETS: dict[object, str] = {
+    **dict(_METHODS.items()),
     **{
         getattr(owner, name): kind
         for name, kind in _METHODS.items()
@@ -107,18 +115,18 @@ _TARGETS: dict[Any, str] = {
 }
 
 
-def value(node: Any) -> Any:
+def value(node: object) -> Any:
     """The fake tensor or symbol that Dynamo computed for a node. A constant is itself."""
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def is_plain(node: Any) -> bool:
+def is_plain(node: object) -> bool:
     """A strided tensor on a device of ours: no subclass, and under no `torch.func` transform."""
     x = value(node)
     return type(x) is FakeTensor and x.layout == torch.strided and x.device.type in DEVICES
 
 
-def is_data(node: Any) -> bool:
+def is_data(node: object) -> bool:
     return is_plain(node) and value(node).dtype in FLOATS
 
 
@@ -130,13 +138,16 @@ def storage(node: Node) -> StorageWeakRef:
     return StorageWeakRef(value(node).untyped_storage())
 
 
-def kind(node: Any) -> str | None:
-    called = isinstance(node, Node) and node.op in ("call_function", "call_method")
-    return _TARGETS.get(node.target) if called else None
+def kind(node: object) -> str | None:
+    if isinstance(node, Node) and node.op in ("call_function", "call_method"):
+        return _TARGETS.get(node.target)
+    return None
 
 
-def operands(node: Any, wanted: str) -> tuple[Any, ...] | None:
+def operands(node: object, wanted: str) -> Operands | None:
     """The operands, if `node` is of this kind and computes data that our ops support."""
+    if not isinstance(node, Node):
+        return None
     if kind(node) != wanted or not (wanted == "split" or is_data(node)):
         return None
     try:
@@ -145,7 +156,7 @@ def operands(node: Any, wanted: str) -> tuple[Any, ...] | None:
         return None
 
 
-def cast_from(node: Any) -> Node | None:
+def cast_from(node: object) -> Node | None:
     """What `node` converts, if it changes no more than the dtype and the layout."""
     found = operands(node, "to")
     if found and is_data(found[0]) and value(found[0]).device == value(node).device:
@@ -153,35 +164,35 @@ def cast_from(node: Any) -> Node | None:
     return None
 
 
-def uncopied(node: Any) -> Any:
+def uncopied(node: Node) -> Node:
     """`node`, before any casts to the dtype that it had already."""
     while (source := cast_from(node)) and dtype(source) == dtype(node):
         node = source
     return node
 
 
-def unwidened(node: Any) -> Any:
+def unwidened(node: Node) -> Node:
     """`node`, before any casts that keep every value."""
     while (source := cast_from(node)) and dtype(node) in (dtype(source), torch.float32):
         node = source
     return node
 
 
-def made_by(node: Any, wanted: str) -> tuple[Any, ...] | None:
+def made_by(node: Node, wanted: str) -> Operands | None:
     """Like `operands`, but sees through casts that change nothing."""
     return operands(uncopied(node), wanted)
 
 
-def both_ways(pair: tuple[Any, ...] | None) -> list[tuple[Any, ...]]:
+def both_ways(pair: Operands | None) -> list[Operands]:
     return [pair, pair[::-1]] if pair else []
 
 
-def factors(node: Any) -> list[tuple[Any, ...]]:
+def factors(node: Node) -> list[Operands]:
     """The two tensors of a product, in each order."""
     return [pair for pair in both_ways(made_by(node, "mul")) if all(map(is_data, pair))]
 
 
-def number(argument: Any) -> float | None:
+def number(argument: object) -> float | None:
     """A Python number. A symbolic one is fixed by a guard, unless it depends on tensor data."""
     x = value(argument)
     try:
@@ -199,7 +210,7 @@ def equal(a: Any, b: Any) -> bool:
     return guard_or_false(a == b)
 
 
-def is_axis(dim: Any, node: Node, from_end: int) -> bool:
+def is_axis(dim: object, node: Node, from_end: int) -> bool:
     if isinstance(dim, list | tuple) and len(dim) == 1:
         dim = dim[0]
     return isinstance(dim, int) and dim in (from_end, value(node).dim() + from_end)

@@ -1,7 +1,7 @@
 """Patterns: RMS norms, and the residual add before one."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import torch
 from torch.fx import Node
@@ -42,7 +42,7 @@ def add_rms_norm(node: Node) -> Iterator[Match]:
     if node.meta.get("metaltile") != "rms_norm":
         return
     x, weight, eps = node.args
-    total = uncopied(x)
+    total = uncopied(cast(Node, x))
     terms = operands(total, "add")
     if not terms or not all(is_data(t) and equal(value(t).shape, value(x).shape) for t in terms):
         return
@@ -54,7 +54,7 @@ def add_rms_norm(node: Node) -> Iterator[Match]:
     yield Match({total: both.result(0), node: both.result(1)})
 
 
-def _forms(node: Node) -> Iterator[tuple[Node, Any, float, float, str]]:
+def _forms(node: Node) -> Iterator[tuple[Node, Node | None, float, float, str]]:
     """`(x, weight, eps, weight_offset, rounding)`. "gemma" also rounds a sum before the norm."""
     for scaled, scale in factors(node):
         normed = unwidened(scaled)
@@ -78,7 +78,9 @@ def _rounds_once(node: Node) -> bool:
     return source is None or dtype(source) == torch.float32
 
 
-def _weight(node: Any) -> tuple[Any, float]:
+def _weight(node: Node | None) -> tuple[Node | None, float]:
+    if node is None:
+        return None, 0.0
     # A sum in 16 bits is rounded, which the op's offset is not.
     node = unwidened(node)
     for weight, offset in both_ways(operands(node, "add")):
@@ -87,7 +89,7 @@ def _weight(node: Any) -> tuple[Any, float]:
     return node, 0.0
 
 
-def _normalised(node: Node) -> tuple[Node, Any, float] | None:
+def _normalised(node: Node) -> tuple[Node, Node | None, float] | None:
     """`(x, weight, eps)`, where only torch's own op has a weight."""
     if found := operands(node, "rms_norm"):
         x, weight, eps = found
@@ -103,7 +105,7 @@ def _normalised(node: Node) -> tuple[Node, Any, float] | None:
     return None
 
 
-def _is_mean_square(node: Any, x: Any) -> bool:
+def _is_mean_square(node: Node, x: Node) -> bool:
     mean = made_by(node, "mean")
     if not mean or not is_axis(mean[1], mean[0], -1) or not mean[2]:
         return False

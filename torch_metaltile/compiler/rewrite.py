@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import Argument, Target, map_aggregate, map_arg
 
 from .effects import is_barrier, written
 from .nodes import MOVES, equal, is_plain, kind, relayout, storage, value
@@ -20,21 +20,21 @@ from .nodes import MOVES, equal, is_plain, kind, relayout, storage, value
 class Call:
     """A call that is not in the graph yet, of a function or of the method with this name."""
 
-    def __init__(self, target: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, target: Target, *args: Any, **kwargs: Any) -> None:
         self.target, self.args, self.kwargs = target, args, kwargs
 
     def result(self, index: int) -> "Call":
         return Call(operator.getitem, self, index)
 
 
-def fused(name: str, *args: Any, **kwargs: Any) -> Call:
+def fused(name: str, *args: object, **kwargs: object) -> Call:
     return Call(getattr(torch.ops.metaltile, name).default, *args, **kwargs)
 
 
-def op_name(target: Any) -> str | None:
+def op_name(target: Target) -> str | None:
     """The name of an op of ours."""
     ours = getattr(target, "namespace", None) == "metaltile"
-    return target.__name__.split(".")[0] if ours else None
+    return getattr(target, "__name__", "").split(".")[0] if ours else None
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Match:
     results: dict[Node, Call]
     duplicates: Sequence[Node] = ()
 
-    def parts(self) -> list[Any]:
-        found: list[Any] = list(self.results.values())
+    def parts(self) -> list[object]:
+        found: list[object] = list(self.results.values())
         for part in found:
             if isinstance(part, Call):
                 map_aggregate((part.args, part.kwargs), found.append)
@@ -73,20 +73,20 @@ def apply(match: Match, writers: Sequence[Node]) -> None:
     if inputs & outputs or max(inputs) >= place:
         raise Refused("one result is needed before the inputs of the other exist")
 
-    fakes: dict[Call, Any] = {}
+    fakes: dict[Call, object] = {}
     with _faking(outputs):
         _check_devices(inputs, outputs)
         results = {old: _fitted(old, call, fakes, len(dead)) for old, call in match.results.items()}
 
     graph, last = place.graph, max(outputs)
 
-    def emit(call: Call, args: Any, kwargs: Any) -> Node:
+    def emit(call: Call, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> Node:
         op = "call_method" if isinstance(call.target, str) else "call_function"
         node = graph.create_node(op, call.target, tuple(args), dict(kwargs))
         node.meta = last.meta | {"example_value": fakes[call], "metaltile": op_name(call.target)}
         return node
 
-    made: dict[Call, Any] = {}
+    made: dict[Call, object] = {}
     with graph.inserting_before(place):
         replacements = {old: _fold(call, emit, made) for old, call in results.items()}
     for old, new in replacements.items():
@@ -160,7 +160,7 @@ def _faking(outputs: set[Node]) -> Iterator[None]:
         log.disabled = was_disabled
 
 
-def _fold(part: Any, make: Callable[[Call, Any, Any], Any], done: dict[Call, Any]) -> Any:
+def _fold(part: object, make: Callable[..., object], done: dict[Call, object]) -> Any:
     """Calls `make` once for each `Call`, arguments first."""
     if not isinstance(part, Call):
         return part
@@ -179,7 +179,7 @@ def _run(call: Call, args: Any, kwargs: Any) -> Any:
         raise Refused(str(error).splitlines()[0]) from error
 
 
-def _fitted(old: Node, call: Call, fakes: dict[Call, Any], replaced: int) -> Call:
+def _fitted(old: Node, call: Call, fakes: dict[Call, object], replaced: int) -> Call:
     """`call`, with the strides of `old`. The op's own checks judge its fake arguments."""
     wanted, got = value(old), _fold(call, _run, fakes)
     if got.dtype != wanted.dtype or not equal(got.shape, wanted.shape):

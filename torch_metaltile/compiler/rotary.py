@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch.fx import Node
@@ -21,6 +21,8 @@ from .nodes import (
     value,
 )
 from .rewrite import Call, Match, fused
+
+Heads = TypeVar("Heads", Node, Call)
 
 
 class Rotation(NamedTuple):
@@ -46,7 +48,7 @@ def qk_norm_rope(node: Node) -> Iterator[Match]:
     if node.meta.get("metaltile") != "rope":
         return
     cos, sin = node.args[2:]
-    q, k = map(_before_norm, node.args[:2])
+    q, k = (_before_norm(cast(Node, x)) for x in node.args[:2])
     if not q or not k:
         return
     (q_norm, q_input), (k_norm, k_input) = q, k
@@ -59,7 +61,7 @@ def qk_norm_rope(node: Node) -> Iterator[Match]:
         yield Match({user: Call(operator.getitem, both, user.args[1]) for user in node.users})
 
 
-def _before_norm(node: Any) -> tuple[Node, Any] | None:
+def _before_norm(node: Node) -> tuple[Node, object] | None:
     """The norm that gives `node`, and its input, transposed as its result is."""
     node = uncopied(node)
     if node.meta.get("metaltile") == "rms_norm":
@@ -76,7 +78,7 @@ def _match(rotations: list[Rotation]) -> Match:
     shape = (1, 1, 1, *value(first.cos).shape)
     by_token = not (equal(shape[heads], 1) and equal(shape[tokens], value(first.x).shape[tokens]))
 
-    def heads_first(x: Any) -> Any:
+    def heads_first(x: Heads) -> Heads | Call:
         return Call("transpose", x, 1, 2) if by_token else x
 
     def angles(node: Node) -> Call:
@@ -101,11 +103,13 @@ def _partner(k: Rotation) -> Rotation | None:
     return None
 
 
-def _same_view(a: Any, b: Any) -> bool:
+def _same_view(a: object, b: object) -> bool:
     if a is b:
         return True
     return (
-        any(operands(a, kind) and operands(b, kind) for kind in ("getitem", "unsqueeze"))
+        isinstance(a, Node)
+        and isinstance(b, Node)
+        and any(operands(a, kind) and operands(b, kind) for kind in ("getitem", "unsqueeze"))
         and storage(a) == storage(b)
         and bool(a.args and b.args)
         and (a.args[1:], a.kwargs) == (b.args[1:], b.kwargs)
@@ -135,7 +139,7 @@ def _rotation(node: Node) -> Rotation | None:
     return None
 
 
-def _joined(node: Node) -> tuple[Any, Any] | None:
+def _joined(node: Node) -> tuple[Node, Node] | None:
     """Two tensors that are concatenated in their last dimension."""
     cat = operands(node, "cat")
     if cat and isinstance(cat[0], list | tuple) and len(cat[0]) == 2 and is_axis(cat[1], node, -1):
@@ -156,13 +160,15 @@ def _is_turned(node: Node, x: Node, whole: Node | None) -> bool:
     )
 
 
-def _sliced_from(node: Any) -> Node | None:
+def _sliced_from(node: Node | None) -> Node | None:
     found = operands(node, "getitem") or operands(node, "narrow")
     source = (operands(found[0], "split") or found)[0] if found else None
     return source if is_data(source) else None
 
 
-def _are_channels(part: Node, whole: Node, start: Any, count: Any) -> bool:
+def _are_channels(
+    part: Node, whole: Node, start: int | torch.SymInt, count: int | torch.SymInt
+) -> bool:
     """Whether `part` is `whole[..., start : start + count]`, however that was spelt."""
     if part is not whole and (_sliced_from(part) is not whole or storage(part) != storage(whole)):
         return False

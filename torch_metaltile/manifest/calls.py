@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from .expressions import DTYPES
 from .model import Case, Entry, TensorSpec
 
 Arguments = dict[str, Any]
+Result = TypeVar("Result")
+Tree = TypeVar("Tree")  # a tensor, or lists and mappings that hold some
 
 
 def dtype_of(case: Case, spec: TensorSpec) -> torch.dtype:
@@ -53,20 +55,22 @@ def build(case: Case, device: str, seed: int | None = 0) -> Arguments:
     return arguments
 
 
-def invoke(function: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
+def invoke(function: Callable[..., object], arguments: Arguments) -> list[Tensor]:
     """The outputs, as a flat list. The first argument goes by position: torch calls it `input`."""
     first, *rest = arguments
     return tree_leaves(function(arguments[first], **{name: arguments[name] for name in rest}))
 
 
-def bound(entry: Entry, function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
+def bound(
+    entry: Entry, function: Callable[..., Result], arguments: Arguments
+) -> Callable[[], Result]:
     """The call as a user would write it, with nothing left to work out while it is timed."""
     call = inspect.signature(entry.wrapper).bind(**arguments)
     args, kwargs = call.args, call.kwargs
     return lambda: function(*args, **kwargs)
 
 
-def mapped(arguments: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def mapped(arguments: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     return tree_map_only(Tensor, change, arguments)
 
 

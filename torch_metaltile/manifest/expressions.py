@@ -14,8 +14,11 @@ def promote(*dtypes: str) -> str:
     return dtypes[0] if len(set(dtypes)) == 1 else "float32"
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "promote": promote}
-OPERATORS: dict[type, Callable[..., Any]] = {
+# Of a dimension, a dtype variable or a parameter.
+Value = int | float | str | None
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {"min": min, "max": max, "promote": promote}
+OPERATORS: dict[type, Callable[..., Value]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -45,7 +48,7 @@ class Expression:
         names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in called}
         self.names = names - {*DTYPES}
 
-    def __call__(self, values: Mapping[str, Any]) -> Any:
+    def __call__(self, values: Mapping[str, Value]) -> Any:
         return _value(self._tree, values)
 
     def __repr__(self) -> str:
@@ -66,7 +69,7 @@ def _parse(text: str) -> ast.expr:
     return tree
 
 
-def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
+def _value(node: ast.expr, values: Mapping[str, Value]) -> Any:
     match node:
         case ast.Constant(value):
             return value

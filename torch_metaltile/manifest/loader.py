@@ -5,7 +5,7 @@ import difflib
 import re
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import yaml
 
-from .expressions import DTYPES, Expression
+from .expressions import DTYPES, Expression, Value
 from .model import NAMED_LISTS, Entry
 
 SPEC = Path(__file__).resolve().parents[1] / "spec"
@@ -31,7 +31,7 @@ class ManifestError(ValueError):
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_document(self, node: yaml.Node) -> Any:
+    def construct_document(self, node: yaml.Node) -> object:
         _check_keys(node, "", "")
         return super().construct_document(node)
 
@@ -63,7 +63,7 @@ def _mistake(path: str, problem: str) -> ManifestError:
     return ManifestError(f"{path.strip('.')}: {problem}")
 
 
-def _unknown(path: str, name: object, known: Any) -> ManifestError:
+def _unknown(path: str, name: object, known: Iterable[object]) -> ManifestError:
     close = difflib.get_close_matches(str(name), [str(k) for k in known], n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(map(str, known))}"
     return _mistake(path, f"unknown {name!r}; {hint}")
@@ -72,7 +72,11 @@ def _unknown(path: str, name: object, known: Any) -> ManifestError:
 def _convert(kind: Any, value: Any, path: str) -> Any:
     """`value` as the annotated type `kind`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
+    if kind is object:
+        return value
+    if kind == Value:
+        if not isinstance(value, Value):
+            raise _mistake(path, f"must be a number, text, true, false or null, but is {value!r}")
         return value
     if origin in (types.UnionType, typing.Union):
         if value is None and type(None) in arguments:
@@ -103,7 +107,7 @@ def _convert(kind: Any, value: Any, path: str) -> Any:
     return _instance(kind, value, path) if expected is dict else value
 
 
-def _instance(kind: Any, given: dict[str, Any], path: str) -> Any:
+def _instance(kind: Any, given: dict[str, object], path: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind)}
     for name in (name for name in given if name not in fields):
         raise _unknown(f"{path}.{name}", name, fields)
@@ -113,7 +117,7 @@ def _instance(kind: Any, given: dict[str, Any], path: str) -> Any:
     return kind(**{k: _convert(fields[k].type, v, f"{path}.{k}") for k, v in given.items()})
 
 
-def _merged(base: Any, changes: Any) -> Any:
+def _merged(base: object, changes: object) -> Any:
     """Mappings merge, and null removes a key. The keys that `changes` names move to the end."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
@@ -153,7 +157,7 @@ def _check_sizes(entry: Entry) -> None:
 
 
 def _check_names(entry: Entry) -> None:
-    def among(path: str, names: Any, known: Any) -> None:
+    def among(path: str, names: Iterable[object], known: Iterable[object]) -> None:
         for name in names:
             if name not in known:
                 raise _unknown(path, name, known)
@@ -195,11 +199,11 @@ def _check_names(entry: Entry) -> None:
         raise _mistake("workloads", f"two cases have the id {entry.name}/{label}")
 
 
-def _entry(fields: dict[str, Any], origin: dict[str, str]) -> Entry:
+def _entry(fields: dict[str, object], origin: dict[str, str]) -> Entry:
     fields = dict(fields)
-    defaults = _convert(dict[str, Any], fields.pop("workload_defaults", {}), "workload_defaults")
-    if isinstance(fields.get("workloads"), list):
-        fields["workloads"] = [_merged(defaults, workload) for workload in fields["workloads"]]
+    defaults = _convert(dict[str, object], fields.pop("workload_defaults", {}), "workload_defaults")
+    if isinstance(workloads := fields.get("workloads"), list):
+        fields["workloads"] = [_merged(defaults, workload) for workload in workloads]
     for name in origin.keys() & fields.keys():
         raise _mistake(name, "comes from the file and the entry's key, and cannot be set")
     entry: Entry = _instance(Entry, fields | origin, "")
@@ -225,11 +229,11 @@ def load_file(path: Path, shown: str | None = None) -> list[Entry]:
         raise ManifestError(f"{file}: has a value that YAML cannot read: {error}") from None
     if not isinstance(document, dict):
         raise ManifestError(f"{file}: must map the name of each op to its entry")
-    written: dict[str, dict[str, Any]] = {}
+    written: dict[str, dict[str, object]] = {}
     loaded = []
     for name, given in document.items():
         try:
-            fields = _convert(dict[str, Any], given, "entry")
+            fields = _convert(dict[str, object], given, "entry")
             if (like := _convert(str | None, fields.pop("like", None), "like")) is not None:
                 if like not in written:
                     raise _unknown("like", like, written)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .expressions import FLOATS, Expression
+from .expressions import FLOATS, Expression, Value
 
 # Both sides of each pack width, of the SIMD width, and of what a team holds in registers.
 WIDTHS = [0, 1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 127, 128, 136, 257, 1024, 1031, 4096, 4104,
@@ -35,20 +35,20 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Parameter:
-    default: Any
-    choices: list[Any] | None = None
-    tries: list[Any] = field(default_factory=list)
+    default: Value
+    choices: list[Value] | None = None
+    tries: list[Value] = field(default_factory=list)
     required: bool = False
 
     @property
-    def values(self) -> list[Any]:
+    def values(self) -> list[Value]:
         return self.choices or [self.default, *self.tries]
 
 
 @dataclass(frozen=True)
 class Rule:
     holds: Expression
-    broken_by: dict[str, Any]
+    broken_by: dict[str, Value]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Workload:
     dims: dict[str, int]
     dtypes: list[str | dict[str, str]]
     present: list[str] = field(default_factory=list)
-    params: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Value] = field(default_factory=dict)
     only: Literal["cpu", "gpu"] | None = None
     backward: bool = False
 
@@ -86,7 +86,7 @@ class Entry:
     workloads: list[Workload]
     params: dict[str, Parameter] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
-    selects: dict[str, list[Any]] = field(default_factory=dict)
+    selects: dict[str, list[Value]] = field(default_factory=dict)
     independent: str | None = None
     eager: str | None = None
     helpers: list[str] = field(default_factory=list)
@@ -99,10 +99,10 @@ class Entry:
         return {name: spec.dtypes for spec in self.inputs.values() for name in spec.dtype.names}
 
     @property
-    def wrapper(self) -> Callable[..., Any]:
+    def wrapper(self) -> Callable[..., object]:
         return self.resolve(self.name)
 
-    def function(self, role: Literal["reference", "eager"]) -> Callable[..., Any]:
+    def function(self, role: Literal["reference", "eager"]) -> Callable[..., object]:
         return self.resolve(getattr(self, role) or self.reference)
 
     def resolve(self, name: str) -> Callable[..., Any]:
@@ -167,7 +167,7 @@ class Case:
     def is_valid(self) -> bool:
         return all(rule.holds(self.values) for rule in self.entry.rules)
 
-    def changed(self, **values: Any) -> "Case":
+    def changed(self, **values: Value) -> "Case":
         """An optional input's name takes whether it is present."""
         present = tuple(
             name for name in self.entry.inputs if values.pop(name, name in self.present)

@@ -2,15 +2,15 @@
 
 import math
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
+from .expressions import Value
 from .model import Case, Entry
 
 LARGEST_INPUT = 1 << 17  # elements
 
 
-def choices(entry: Entry) -> dict[str, list[Any]]:
+def choices(entry: Entry) -> Mapping[str, Sequence[Value]]:
     """The values to try for each dimension, dtype variable and parameter."""
     dims = {name: dim.edges for name, dim in entry.dims.items()}
     return dims | entry.dtype_variables | {name: p.values for name, p in entry.params.items()}
@@ -25,7 +25,7 @@ def is_small(case: Case) -> bool:
     return all(math.prod(shape) <= LARGEST_INPUT for shape in sizes)
 
 
-def draw(entry: Entry, rng: random.Random, **fixed: Any) -> Case:
+def draw(entry: Entry, rng: random.Random, **fixed: Value) -> Case:
     """A small valid case with these values, and the others at random."""
     for _ in range(1000):
         values = {name: rng.choice(options) for name, options in choices(entry).items()} | fixed

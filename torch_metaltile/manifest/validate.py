@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ Mistakes = Iterator[tuple[str, str]]  # the field, and what is wrong
 
 
 def _names_and_defaults(entry: Entry) -> Mistakes:
-    declared: dict[str, Any] = {
+    declared: dict[str, object] = {
         name: None if spec.optional else inspect.Parameter.empty
         for name, spec in entry.inputs.items()
     }

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +60,7 @@ def check_outputs(case: Case, arguments: Arguments, outputs: list[Tensor], on: s
 
 def _gradients(
     case: Case,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     arguments: Arguments,
     draws: list[list[Tensor]],
     lay_out: Layout = Tensor.detach,
@@ -82,7 +81,7 @@ def _gradients(
 def check_gradients(
     case: Case,
     arguments: Arguments,
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     lay_out: Layout = Tensor.detach,
 ) -> None:
     """Raises AssertionError unless the gradient of every input is right."""

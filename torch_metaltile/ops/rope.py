@@ -1,7 +1,6 @@
 """Rotary position embeddings."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -56,7 +55,7 @@ def rope_terms(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     return [_rotated(x.abs(), cos.abs(), sin.abs(), torch.abs) for x in (q, k)]
 
 
-def _after_norms(then: Callable[..., Any]) -> Callable[..., Any]:
+def _after_norms(then: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
     def both(
         q: Tensor,
         k: Tensor,
@@ -65,11 +64,22 @@ def _after_norms(then: Callable[..., Any]) -> Callable[..., Any]:
         cos: Tensor,
         sin: Tensor,
         eps: float = 1e-6,
-        **options: Any,
-    ) -> Any:
+        *,
+        weight_offset: float = 0.0,
+        rounding: Rounding = "once",
+    ) -> Sequence[Tensor]:
         dtype = torch.promote_types(q.dtype, cos.dtype)
-        q = rms_norm_reference(q, q_weight, eps, out_dtype=dtype, **options)
-        return then(q, rms_norm_reference(k, k_weight, eps, out_dtype=dtype, **options), cos, sin)
+        q = rms_norm_reference(
+            q, q_weight, eps, out_dtype=dtype, weight_offset=weight_offset, rounding=rounding
+        )
+        return then(
+            q,
+            rms_norm_reference(
+                k, k_weight, eps, out_dtype=dtype, weight_offset=weight_offset, rounding=rounding
+            ),
+            cos,
+            sin,
+        )
 
     return both
 
