@@ -139,7 +139,9 @@ std::tuple<Tensor, Tensor> moe_products_backward(const Tensor& grad, const Tenso
   }
   if (for_matrices) {
     // Sorted on the device, so that each expert finds its choices with no synchronisation.
-    const auto [sorted, order] = ids.flatten().to(at::kLong).sort(/*stable=*/true, 0, false);
+    // In 32 bits, since torch's sort of int64 is reported to have been wrong on MPS.
+    const Tensor keys = ids.flatten().to(at::kLong).clamp(-1, experts).to(at::kInt);
+    const auto [sorted, order] = keys.sort(/*stable=*/true, 0, false);
     const Tensor starts = at::searchsorted(sorted, at::arange(experts + 1, sorted.options()));
     Recording::add("aten::sort", x.device());
     Recording::add("aten::searchsorted", x.device());
