@@ -2,7 +2,8 @@
 
 The extension works only with the torch that it was built against. An isolated build, which pip and
 uv make by default, cannot see the user's torch, so its wheel carries the sources alone and the
-first import compiles them. With `--no-build-isolation` the wheel holds the binary too.
+first import compiles them. With `--no-build-isolation` the wheel holds the binary too, and
+every CPU kernel, so that it needs no compiler.
 """
 
 import importlib
@@ -27,7 +28,10 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 sys.modules["_build"] = types.ModuleType("_build")
 sys.modules["_build"].__path__ = [str(ROOT / "torch_metaltile" / "_build")]
 recipe = importlib.import_module("_build.recipe")
-binaries = importlib.import_module("_build.binaries")
+binaries, cache, catalogue, cpu, toolchain = (
+    importlib.import_module(f"_build.{name}")
+    for name in ("binaries", "cache", "catalogue", "cpu", "toolchain")
+)
 
 
 class CarrySources(build_py):
@@ -45,12 +49,18 @@ class CarrySources(build_py):
 
 class Compile(build_ext):
     def run(self) -> None:
+        package = Path(self.build_lib, "torch_metaltile")
         try:
             binary = binaries.matching_binary()
-        except ImportError as error:
+            if self.editable_mode:
+                return
+            shutil.copy(binary, package)
+            variants = [
+                v for source in catalogue.sources_in(ROOT / "metal") for v in source.variants
+            ]
+            cpu.build_all(variants, cache.cache_folder() / "kernels", package / cpu.PREBUILT.name)
+        except (toolchain.BuildError, toolchain.CompilerError) as error:
             raise SystemExit(str(error)) from None
-        if not self.editable_mode:
-            shutil.copy(binary, Path(self.build_lib, "torch_metaltile"))
 
 
 class BinaryIfPossible(Distribution):

@@ -1,5 +1,5 @@
 // The unary ops: each one's value at x, and the gradient of x given g, that of the value.
-// The host defines an op for each function here, under its name in lower case.
+// csrc/ops/unary.cpp defines an op for each function here.
 #include "activations.h"
 
 INLINE real squared(real x) {

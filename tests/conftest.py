@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -5,12 +6,16 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from torch_metaltile import machine
+from torch_metaltile._native import catalogue
 
 from . import virtual_mps
 
 # The workers of pytest-xdist are new processes.
 if virtual_mps.MARKER in os.environ:
     virtual_mps.install()
+
+# A run of this many tests uses most of the kernels of any family that it touches.
+MANY_TESTS = 100
 
 settings.register_profile(
     "seeded",
@@ -43,6 +48,30 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def whole_families(request):
+    """In a long run, the first use of a kernel compiles all of its family together."""
+    cpu_entry, mps_source = catalogue.cpu_entry, catalogue.mps_source
+    prepare = functools.cache(lambda source: catalogue.cpu.prepare(source.variants))
+
+    def cpu_entry_after_its_family(variant):
+        prepare(variant.source)
+        return cpu_entry(variant)
+
+    def mps_source_after_its_family(variant, aligned):
+        virtual_mps.compile_family(variant.source, aligned)
+        return mps_source(variant, aligned)
+
+    if len(request.session.items) >= MANY_TESTS:
+        catalogue.cpu_entry = cpu_entry_after_its_family
+        if virtual_mps.MARKER in os.environ:
+            catalogue.mps_source = mps_source_after_its_family
+    yield
+    # An install without a compiler has only the listed ones.
+    unlisted = set(catalogue.used.values()) - set(catalogue.listed())
+    assert [variant.name for variant in unlisted] == []
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_metaltile as mt
+from torch_metaltile._build.cache import digest
 
 from .helpers import assert_same_bits, python
 
@@ -74,11 +75,10 @@ print(residual.mean().item(), round(normed.mean().item(), 4))
 def test_first_use_inside_a_graph_with_an_empty_then_a_damaged_cache(tmp_path):
     cache = {"METALTILE_CACHE": tmp_path}
     assert python("-c", GRAPH, env=cache).stdout.split() == ["6.0", "1.0"]
-    [code] = tmp_path.glob("cuda/*.cubin")
-    whole = code.read_bytes()
-    code.write_bytes(whole[:-100])
+    [code] = tmp_path.glob("kernels/*/*.code")
+    code.write_bytes(code.read_bytes()[:-100])
     assert python("-c", GRAPH, env=cache).stdout.split() == ["6.0", "1.0"]
-    assert len(code.read_bytes()) == len(whole)
+    assert any(f.stem == digest(f.read_bytes()) for f in tmp_path.glob("kernels/*/*.code"))
 
 
 @pytest.mark.skipif(
@@ -92,6 +92,21 @@ def test_the_narrower_instruction_sets(capability, name):
     report = python("-m", "torch_metaltile", "check", "--device", "cpu", env=env).stdout
     assert name in report and "All passed" in report
     python("-m", "pytest", "-q", "--device", "cpu", "tests/test_unary.py", env=env)
+
+
+@pytest.mark.parametrize(
+    ("name", "ulps"), {"sin": 2, "cos": 2, "tan": 1, "asin": 1, "acos": 1, "atan": 1}.items()
+)
+def test_trigonometry_on_the_cpu_to_the_last_bits(name, ulps):
+    anywhere = torch.randint(-(2**31), 2**31, (50000,)).int().view(torch.float32)
+    dense = [torch.linspace(-end, end, 20001) for end in (1, 4, 2e5)]
+    # Reducing these cancels the most bits. The last is the worst of all floats.
+    right_angles = (torch.arange(100000).double() * torch.pi / 2).float()
+    x = torch.cat([anywhere, *dense, right_angles, torch.tensor([16367173 * 2.0**72])])
+    got, exact = getattr(mt, name)(x), getattr(torch, name)(x.double())
+    ulp = 2.0 ** (exact.frexp().exponent.clamp(min=-125) - 24).double()
+    assert torch.equal(got.isnan(), exact.isnan())
+    assert ((got - exact).abs() / ulp).nan_to_num().max() <= ulps
 
 
 def test_the_number_of_threads_changes_no_bit():

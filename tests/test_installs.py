@@ -10,12 +10,15 @@ import pytest
 import torch
 from filelock import FileLock
 
+from torch_metaltile._native import catalogue
+
 from .environments import Environment
 from .helpers import ROOT, python, run
 
 pytestmark = pytest.mark.slow
 
 NO_COMPILER = {"CXX": "absent++"}
+OLDER_PROCESSOR = {"ATEN_CPU_CAPABILITY": "default"}
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +123,8 @@ def test_processes_that_start_at_once_build_once(first_imports, cache):
         assert_worked(done, env, cache)
     building = f"building the extension for torch {torch.__version__}"
     assert sum(building in done.stderr for done in imports) == 1
-    assert sum("waiting for another process" in done.stderr for done in imports) == 2
+    assert sum("which is building the extension" in done.stderr for done in imports) == 2
+    assert len(list(cache.glob("kernels/*/*.code"))) == 1
 
 
 def test_a_later_import_is_silent_and_needs_no_compiler(installed, cache):
@@ -153,11 +157,33 @@ def test_an_install_brings_torch(env, clone, cache, tmp_path):
     assert_worked(env.use(), env, cache)
 
 
-def test_without_isolation_the_wheel_holds_the_binary(env, clone, tmp_path):
+@pytest.fixture
+def warm_cache(cache, tmp_path):
+    """With the binary, and with the kernels that the other tests have compiled."""
+    warm = tmp_path / "warm"
+    warm.mkdir()
+    shutil.copy(next(cache.glob("*.so")), warm)
+    catalogue.root.mkdir(parents=True, exist_ok=True)
+    (warm / "kernels").symlink_to(catalogue.root)
+    return warm
+
+
+def test_without_isolation_the_wheel_needs_no_compiler(env, clone, warm_cache, tmp_path):
     env.borrow("torch", "numpy", "setuptools")
-    env.install("--no-build-isolation", clone)
-    done = env.use(METALTILE_CACHE=tmp_path / "empty", **NO_COMPILER)
-    assert_worked(done, env, env.packages / "torch_metaltile")
+    env.install("--no-build-isolation", clone, env={"METALTILE_CACHE": warm_cache})
+    for processor in ({}, OLDER_PROCESSOR):
+        done = env.use(METALTILE_CACHE=tmp_path / "empty", **NO_COMPILER, **processor)
+        assert_worked(done, env, env.packages / "torch_metaltile")
+
+
+def test_after_the_build_command_no_compiler_is_needed(installed, warm_cache):
+    def command(*words, **variables):
+        variables["METALTILE_CACHE"] = warm_cache
+        return installed.run(installed.python, "-Im", "torch_metaltile", *words, env=variables)
+
+    command("build")
+    command("build", **NO_COMPILER)
+    command("check", "--device=cpu", "--op=moe", **NO_COMPILER, **OLDER_PROCESSOR)
 
 
 def test_the_wheel_holds_the_package_and_its_sources_alone(sources):
@@ -188,9 +214,13 @@ def test_a_damaged_binary_is_built_again(installed, cache, tmp_path, damage):
         '#!/bin/sh\nfor last; do :; done\n[ "$1" = --version ] || cp "$SOUND" "$last"\n'
     )
     compiler.chmod(0o755)
+    shutil.copytree(cache / "kernels", tmp_path / "kernels")
+    forgotten = tmp_path / "_C-torch2.11.0-00000000-cpython-0000000000000000-00000000.so"
+    forgotten.touch()
+    os.utime(forgotten, (0, 0))
     done = installed.use(METALTILE_CACHE=tmp_path, CXX=compiler, SOUND=binary)
     assert_worked(done, installed, tmp_path)
-    assert "building the extension" in done.stderr
+    assert "building the extension" in done.stderr and not forgotten.exists()
 
 
 def test_a_cache_that_cannot_be_written(installed, tmp_path):

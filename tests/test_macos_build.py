@@ -7,6 +7,7 @@ import pytest
 from torch_metaltile._build import recipe
 from torch_metaltile._build.binaries import OLDEST_TORCH
 from torch_metaltile._build.toolchain import BuildError
+from torch_metaltile._native import catalogue
 
 from .helpers import ROOT, linux_only, python
 from .macos_build import cross, loader, macho, wheels
@@ -48,6 +49,14 @@ def test_the_extension_links(requirement, capsys):
         # Only the newer SDK declares the first; macOS 14 needs the second with either.
         assert (b"setMathMode:" in path.read_bytes()) == (sdk >= 15)
         assert b"setFastMathEnabled:" in path.read_bytes()
+
+
+@pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
+def test_the_neon_kernels_link(family, tmp_path):
+    library = macho.read(cross.build_kernels(family, tmp_path))
+    assert (library.processor, library.oldest_macos) == (macho.ARM64, (14, 0))
+    assert {f"_{variant.name}" for variant in family.variants} <= library.exports
+    assert set(library.imports.values()) <= {loader.LIBSYSTEM}
 
 
 def build_planted(folder, text, sdk=15):

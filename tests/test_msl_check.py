@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from torch_metaltile._build.kernels import variants_of
-from torch_metaltile._native import extension
+from torch_metaltile._build.codegen import mps_text
+from torch_metaltile._build.kernels import Source
 
 from .helpers import ROOT, linux_only, python
 
@@ -256,8 +256,5 @@ def test_the_command_checks_a_family_in_both_forms_without_torch(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda path: path.stem)
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "unaligned"])
 def test_every_variant_as_metal_gets_it(family, aligned):
-    sources = [extension.mps_source(variant.name, aligned) for variant in variants_of(family)]
-    # They differ only in their last line, the instantiation, so one text can hold them all.
-    texts, _, entries = zip(*(source[:-1].rpartition("\n") for source in sources), strict=True)
-    [text] = set(texts)
-    assert list(map(str, check("\n".join([text, *entries, ""])))) == []
+    source = Source.read(family)
+    assert list(map(str, check(mps_text(source, source.variants, aligned)))) == []

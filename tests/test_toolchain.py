@@ -10,7 +10,7 @@ import pytest
 
 from tools import compile_metal
 from torch_metaltile._build import binaries, builder, recipe, toolchain
-from torch_metaltile._native import extension
+from torch_metaltile._native import catalogue
 
 from .helpers import python, run
 
@@ -127,12 +127,12 @@ def test_a_new_compiler_rebuilds_everything(tmp_path):
 
 @pytest.mark.parametrize("refused", [False, True])
 def test_compile_metal_reports_what_the_compiler_refuses(monkeypatch, tmp_path, capsys, refused):
-    first, second = extension.variants()[:2]
-    refuse = f"grep -q 'host_name(\"{second}\")' && echo bad text >&2 && exit 1; exit 0"
+    first, second = catalogue.listed()[:2]
+    refuse = f"grep -q 'host_name(\"{second.name}\")' && echo bad text >&2 && exit 1; exit 0"
     write_script(tmp_path / "xcrun", refuse if refused else "cat >/dev/null")
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(extension, "variants", lambda: [first, second])
+    monkeypatch.setattr(catalogue, "listed", lambda: [first, second])
     assert compile_metal.main() == int(refused)
     printed = capsys.readouterr().out
     assert f"{2 if refused else 4} of 4 compiled" in printed
-    assert (f"FAILED {second} (unaligned)\nbad text" in printed) == refused
+    assert (f"FAILED {second.name} (unaligned)\nbad text" in printed) == refused

@@ -4,14 +4,11 @@ import pytest
 import torch
 
 import torch_metaltile as mt
-from torch_metaltile._build.kernels import variants_of
-from torch_metaltile._native import extension
+from torch_metaltile._native import catalogue
 from torch_metaltile.manifest.calls import build, mapped
 from torch_metaltile.manifest.verify import verify
 
-from .helpers import ENTRIES, ROOT, combinations, typical
-
-FAMILIES = sorted((ROOT / "metal").glob("*.metal"))
+from .helpers import ENTRIES, combinations, typical
 
 
 def misaligned(tensor):
@@ -33,11 +30,11 @@ def cases_of(entry):
     return [case for case in cases if case.is_valid()]
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
 def test_every_variant_runs(family, device):
     with mt.record_launches() as launches:
         for entry in ENTRIES:
-            for case in cases_of(entry) if entry.family == family.stem else ():
+            for case in cases_of(entry) if entry.family == family.name else ():
                 verify(case, build(case, device))
                 if device != "cpu":
                     verify(
@@ -45,10 +42,10 @@ def test_every_variant_runs(family, device):
                     )
     forms = [True] if device == "cpu" else [True, False]
     ran = {(launch.kernel, launch.aligned) for launch in launches}
-    assert {(v.name, aligned) for v in variants_of(family) for aligned in forms} - ran == set()
+    assert {(v.name, aligned) for v in family.variants for aligned in forms} - ran == set()
 
 
-def test_the_extension_holds_the_listed_variants():
-    listed = [variant.name for family in FAMILIES for variant in variants_of(family)]
-    assert extension.variants() == listed
-    assert len(set(listed)) == len(listed)
+def test_a_listed_variant_comes_from_the_source_that_lists_it():
+    listed = catalogue.listed()
+    assert len({variant.name for variant in listed}) == len(listed)
+    assert [catalogue.variant(v.kernel.name, v.arguments) for v in listed] == listed

@@ -1,4 +1,4 @@
-"""Print the polynomial coefficients in metal/lib/maths.h, with the error of each fit.
+"""Print the polynomial coefficients in metal/lib, with the error of each fit.
 
 Each fit minimises the largest weighted error by Lawson's reweighted least squares.
 """
@@ -43,6 +43,11 @@ def erfinv_slope(t: Tensor) -> Tensor:
     return (1 - x * x) * math.sqrt(math.pi) / 2 * (x.erfinv() ** 2).exp()
 
 
+def after_first_term(f: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """(f(x) - x) / x^3, as a function of x^2."""
+    return lambda s: (f(s.sqrt()) - s.sqrt()) / s**1.5
+
+
 if __name__ == "__main__":
     argparse.ArgumentParser("python -m tools.fit_polynomials", description=__doc__).parse_args()
     fit("expm1(x) / x", lambda x: x.expm1() / x, -0.5, 0.5, 6)
@@ -62,3 +67,10 @@ if __name__ == "__main__":
     fit("erfinv slope", erfinv_slope, -1.5, 1.7, 11)
     fit("CPU expm1(r) / r", lambda r: r.expm1() / r, -LN2 / 2, LN2 / 2, 4)
     fit("log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
+    # In s = x^2, from a little above 0, where the subtraction would cancel.
+    quarter = (math.pi / 4 + 0.01) ** 2
+    fit("CPU sin", after_first_term(torch.sin), 1e-4, quarter, 2)
+    fit("CPU cos", lambda s: (s.sqrt().cos() - 1 + s / 2) / s**2, 1e-3, quarter, 2)
+    fit("CPU tan", after_first_term(torch.tan), 1e-4, quarter, 6)
+    fit("CPU asin", after_first_term(torch.asin), 1e-4, 0.25, 5)
+    fit("CPU atan", after_first_term(torch.atan), 1e-4, 0.25, 5)

@@ -17,7 +17,7 @@ try:
         import torch_metaltile  # noqa: F401
     else:
         runpy.run_path(os.path.join(ROOT, "torch_metaltile", "_build", "toolchain.py"))[
-            "compiler"
+            "extension_compiler"
         ]()
 except ImportError as error:
     sys.exit(str(error))

@@ -4,7 +4,8 @@ import argparse
 import sys
 
 from . import __version__
-from .cli import check, demo, generate
+from ._native import CompilerError
+from .cli import build, check, demo, generate
 from .cli.flags import refuse_flags
 from .machine import devices
 from .manifest.expressions import FLOATS
@@ -17,10 +18,11 @@ def main() -> int:
     parser.add_argument(
         "command",
         nargs="?",
-        choices=["demo", "check", "tune"],
+        choices=["demo", "check", "tune", "build"],
         default="demo",
         help="check: test every op on each device, and print a report for a bug. "
-        "tune: time the routes of attention, and store the winners",
+        "tune: time the routes of attention, and store the winners. "
+        "build: compile every CPU kernel now, as for an image with no compiler",
     )
     parser.add_argument("--version", action="version", version=f"torch-metaltile {__version__}")
     parser.add_argument("--device", choices=devices(), help="use this device alone")
@@ -44,6 +46,9 @@ def main() -> int:
             parser.error("--tokens must be at least 1, and --prompt must not be empty")
         device = options.device or devices()[0]
         return generate.run(options.model, device, dtype, options.prompt, options.tokens)
+    if options.command == "build":
+        refuse_flags(parser, None, "build", ["--device", "--op", "--dtype", "--prompt", "--tokens"])
+        return build.run()
     unused = ["--prompt", "--tokens", "--op" if options.command == "tune" else "--dtype"]
     refuse_flags(parser, None, options.command, unused)
     if options.command == "tune":
@@ -64,4 +69,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except CompilerError as error:
+        sys.exit(str(error))

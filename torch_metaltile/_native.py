@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ._build.binaries import cache_folder, matching_binary
+from ._build.binaries import matching_binary
+from ._build.cache import cache_folder
+from ._build.catalogue import Catalogue, sources_in
+from ._build.recipe import source_root
 from ._build.toolchain import CompilerError as CompilerError
 
 
@@ -25,15 +28,6 @@ def _load(path: Path) -> Any:
     return module
 
 
-def _nvrtc_candidates() -> list[str]:
-    """The NVRTC of torch's CUDA version: from NVIDIA's wheels, or else the system's."""
-    major = (torch.version.cuda or "13").split(".")[0]
-    name = f"libnvrtc.so.{major}"
-    wheels = importlib.util.find_spec("nvidia")
-    folders = (wheels and wheels.submodule_search_locations) or []
-    return [*(str(path) for folder in folders for path in Path(folder).glob(f"*/lib/{name}")), name]
-
-
 def op_names() -> list[str]:
     """The names of all ops in `torch.ops.metaltile`."""
     qualified = torch._C._dispatch_get_all_op_names()
@@ -44,7 +38,10 @@ def op_names() -> list[str]:
 
 
 extension = _load(matching_binary())
-extension.configure_cuda(_nvrtc_candidates(), str(cache_folder() / "cuda"))
+catalogue = Catalogue(
+    sources_in(source_root() / "metal"), cache_folder() / "kernels", extension.instruction_set()
+)
+extension.use_catalogue(catalogue)
 
 _fast = SimpleNamespace(
     **{

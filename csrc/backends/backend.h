@@ -3,16 +3,11 @@
 #include <ATen/core/TensorBase.h>
 
 #include <cctype>
-#include <string>
-#include <string_view>
 
-#include "backends/variant.h"
 #include "runtime/errors.h"
+#include "runtime/variant.h"
 
 namespace metaltile {
-
-// The letter of a `Report` buffer, which the backend supplies.
-constexpr char REPORT = 'R';
 
 // What a launch plan needs to know of a device.
 struct Traits {
@@ -50,7 +45,7 @@ class METALTILE_API Backend {
   virtual Traits traits(c10::Device device) = 0;
   virtual Place place(const at::TensorBase& tensor);
   // Compiles the variant, if it has not been.
-  virtual void prepare(const Variant& /*variant*/, bool /*aligned*/, c10::Device /*device*/) {}
+  virtual void prepare(const Variant& variant, bool aligned, c10::Device device) = 0;
   virtual void run(const Dispatch& dispatch) = 0;
 
   DeferredErrors errors;
@@ -59,12 +54,6 @@ class METALTILE_API Backend {
 // Backends are never destroyed: releasing GPU objects at exit has crashed.
 METALTILE_API bool register_backend(c10::DeviceType type, Backend* backend);
 Backend& backend_of(c10::Device device);
-
-const Variant& variant_named(std::string_view name);
-// Numbers each variant's two forms, from 0.
-METALTILE_API size_t form_index(const Variant& variant, bool aligned);
-METALTILE_API std::string mps_source(const Variant& variant, bool aligned);
-std::string cuda_source(const Variant& variant, bool aligned);
 
 // The address of buffer i, on a device that has addresses.
 void* address_of(const Dispatch& dispatch, size_t i, Report* report);

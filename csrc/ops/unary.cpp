@@ -34,24 +34,17 @@ c10::OperatorName namesake(const std::string& name) {
   return {"aten::" + (name == "recip" ? "reciprocal" : name), ""};
 }
 
-// The F of each variant map<F, half, half>.
-std::vector<std::string> functions() {
-  constexpr std::string_view prefix = "map_", suffix = "_half_half";
-  std::vector<std::string> found;
-  for (const Variant& variant : all_variants()) {
-    const std::string_view name = variant.name;
-    if (name.starts_with(prefix) && name.ends_with(suffix) && std::isupper(name[prefix.size()])) {
-      found.emplace_back(name.substr(prefix.size(), name.size() - prefix.size() - suffix.size()));
-    }
-  }
-  return found;
-}
+// An op for each, under its name in lower case. GELU takes an argument, and is defined apart.
+constexpr const char* FUNCTIONS[] = {
+    "Abs",   "Acos", "Acosh",  "Asin",     "Asinh", "Atan",   "Atanh", "Ceil",    "Cos",
+    "Cosh",  "Erf",  "Erfinv", "Exp",      "Exp2",  "Expm1",  "Floor", "Log",     "Log10",
+    "Log1p", "Log2", "Neg",    "Recip",    "Relu",  "Round",  "Rsqrt", "Sigmoid", "Sign",
+    "Silu",  "Sin",  "Sinh",   "Softplus", "Sqrt",  "Square", "Tan",   "Tanh",    "Trunc"};
 
 } // namespace
 
 DEFINE_OPS(ops) {
-  for (const std::string& function : functions()) {
-    if (function == "Identity" || function.starts_with("Gelu")) continue;
+  for (const char* function : FUNCTIONS) {
     std::string name = function;
     name[0] = std::tolower(name[0]);
     const auto run = [=](const Tensor& x, const OptionalTensor& out) {

@@ -4,15 +4,15 @@
 
 #include "backends/backend.h"
 #include "backends/cpu/launcher.h"
-#include "backends/cuda/compiler.h"
 #include "backends/recorder.h"
+#include "python/catalogue.h"
 #include "python/fast_call.h"
 
 namespace py = pybind11;
-using namespace metaltile;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 PYBIND11_MODULE(_C, module) {
+  using namespace metaltile;
   module.def("fast_call", [](const std::string& name, const py::object& overload) {
     return py::reinterpret_steal<py::object>(make_fast_call(name, overload.ptr()));
   });
@@ -28,29 +28,16 @@ PYBIND11_MODULE(_C, module) {
         return launches;
       });
 
-  module.def("variants", [] {
-    std::vector<std::string> names;
-    for (const Variant& variant : all_variants()) names.emplace_back(variant.name);
-    return names;
-  });
+  module.def("use_catalogue",
+             [](const py::object& catalogue) { use_python_catalogue(catalogue.ptr()); });
   module.def(
       "prepare",
-      [](const std::string& name, bool aligned, const std::string& device) {
-        backend_of(c10::Device(device)).prepare(variant_named(name), aligned, c10::Device(device));
+      [](const std::string& kernel, const std::vector<std::string>& arguments, bool aligned,
+         const std::string& device) {
+        const std::vector<std::string_view> views(arguments.begin(), arguments.end());
+        backend_of(c10::Device(device))
+            .prepare(variant_of(kernel, views), aligned, c10::Device(device));
       },
       Unlocked());
-  module.def("mps_source", [](const std::string& name, bool aligned) {
-    return mps_source(variant_named(name), aligned);
-  });
   module.def("instruction_set", &cpu::instruction_set_name);
-
-  module.def("configure_cuda", &cuda::configure);
-  module.def("compile_cuda", [](const std::string& name, bool aligned, int capability) {
-    std::string code;
-    {
-      const py::gil_scoped_release unlocked;
-      code = cuda::compile(cuda_source(variant_named(name), aligned), name, capability);
-    }
-    return py::bytes(code);
-  });
 }

@@ -1,12 +1,14 @@
 """Runs a Mac's recipe through zig's clang and linker."""
 
 import shutil
+import subprocess
 import sys
 import sysconfig
 from dataclasses import replace
 from pathlib import Path
 
-from torch_metaltile._build import builder
+from torch_metaltile._build import builder, codegen, cpu
+from torch_metaltile._build.kernels import Source
 from torch_metaltile._build.recipe import Recipe
 
 SDK = Path(__file__).parent / "sdk"
@@ -33,6 +35,24 @@ def _python_headers(folder: Path) -> Path:
     if chosen.is_dir():
         shutil.copy2(chosen / "pyconfig.h", folder)
     return folder
+
+
+def build_kernels(source: Source, folder: Path) -> Path:
+    """The library of all of a source's CPU kernels, as a Mac would compile it."""
+    text, library = folder / f"{source.name}.cpp", folder / f"{source.name}.so"
+    text.write_text(codegen.cpu_text(source, source.variants))
+    command = [
+        *ZIG,
+        *cpu.flags("NEON", "Darwin", "arm64"),
+        *FLAGS,
+        *LINK_FLAGS,
+        text,
+        "-o",
+        library,
+    ]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[:8000]
+    return library
 
 
 def build(recipe: Recipe, folder: Path, sdk: int) -> Path:

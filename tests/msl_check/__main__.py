@@ -19,10 +19,8 @@ def texts_of(path: Path) -> list[str]:
     sys.path.append(str(ROOT / "torch_metaltile"))
     kernels, codegen = map(importlib.import_module, ("_build.kernels", "_build.codegen"))
     sys.path.pop()
-    path = path.absolute()
-    text = kernels.flattened(path, "mps")
-    entries = "".join(map(codegen.mps_entry, kernels.variants_of(path)))
-    return [f"#define ALIGNED {aligned}\n{text}{entries}" for aligned in (0, 1)]
+    source = kernels.Source.read(path.absolute())
+    return [codegen.mps_text(source, source.variants, aligned) for aligned in (False, True)]
 
 
 def problems_of(path: Path) -> list[str]:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+SHADERS = HERE.parents[1] / "build" / "shaders"
 MARKER = "METALTILE_VIRTUAL_MPS"
 
 
@@ -25,8 +26,28 @@ def _library():
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         built = recipe.Recipe(units, flags, recipe.link_flags(target))
-        builder.build(built, folder, folder / "virtual_mps.so", toolchain.compiler())
+        builder.build(built, folder, folder / "virtual_mps.so", toolchain.extension_compiler())
     return folder / "virtual_mps.so"
+
+
+@cache
+def compile_family(source, aligned):
+    """Compiles all of a source's variants in one go, which is much quicker than one by one."""
+    from filelock import FileLock
+
+    from torch_metaltile._build.codegen import mps_text
+
+    from .compiler import compile_together, library_of
+
+    paths = {
+        v: library_of(SHADERS, mps_text(source, [v], aligned), v.name) for v in source.variants
+    }
+    SHADERS.mkdir(parents=True, exist_ok=True)
+    with FileLock(SHADERS / f"{source.name}-{aligned}.lock"):
+        if missing := [variant for variant, path in paths.items() if not path.exists()]:
+            compile_together(
+                mps_text(source, missing, aligned), {v.name: paths[v] for v in missing}
+            )
 
 
 @cache
@@ -43,12 +64,7 @@ def install():
     # The launcher registers with the extension, and compiled kernels call back into the simulator.
     ctypes.CDLL(extension.__file__, os.RTLD_GLOBAL)
     ctypes.CDLL(str(_library()), os.RTLD_GLOBAL)
-    compiler = [
-        sys.executable,
-        "-IS",
-        str(HERE / "compiler.py"),
-        str(HERE.parents[1] / "build/shaders"),
-    ]
+    compiler = [sys.executable, "-IS", str(HERE / "compiler.py"), str(SHADERS)]
     torch.ops.virtual_mps.configure(shlex.join(compiler), ops_with_mps_kernels())
     lend_from_the_cpu()
     torch._C._has_mps = True

@@ -1,15 +1,17 @@
 """usage: compiler.py CACHE SOURCE_FILE KERNEL_NAME
 
 Compiles one kernel of an MSL text for the simulator, and prints the path of the library.
-It runs as a script, without torch, once for each kernel.
+It runs as a script, without torch, once for each kernel. `compile_together` saves it the work.
 """
 
+import contextlib
 import hashlib
 import os
 import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parent / "include"
@@ -40,30 +42,33 @@ def entry_point(text, name):
         slots |= 1 << int(slot)
         written |= (not re.search(r"\bconst(ant)?\b", declaration)) << int(slot)
     return (
-        f"static void run(const sim::Thread& thread_) {{ {instance}({', '.join(arguments)}); }}\n"
-        'extern "C" const sim::Kernel sim_kernel = '
-        f"{{run, {kernel[1] or 1024}, {slots}, {written}}};\n"
+        f"static void run_{name}(const sim::Thread& thread_) "
+        f"{{ {instance}({', '.join(arguments)}); }}\n"
+        f'extern "C" const sim::Kernel sim_{name} = '
+        f"{{run_{name}, {kernel[1] or 1024}, {slots}, {written}}};\n"
     )
 
 
-def as_cpp(text, name):
+def as_cpp(text, names):
     """The text itself, but for the two things that macros cannot turn into C++."""
     body = INSTANTIATION.sub("", text)
     body = THREADGROUP_VARIABLE.sub(r"\1auto& \3 = sim::shared<\2\4>(__COUNTER__);", body)
-    return f"#include <metal_stdlib>\n#line 1\n{body}\n{entry_point(text, name)}"
+    entries = "".join(entry_point(text, name) for name in names)
+    return f"#include <metal_stdlib>\n#line 1\n{body}\n{entries}"
 
 
-def main(cache, source, name):
-    code = as_cpp(Path(source).read_text(encoding="ascii"), name)
-    inputs = [
-        code.encode(),
-        *(path.read_bytes() for path in [*sorted(INCLUDE.iterdir()), Path(__file__)]),
-    ]
-    library = Path(cache, f"{name}-{hashlib.sha256(b''.join(inputs)).hexdigest()[:16]}.so")
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        compiled, linked = (library.with_suffix(f".{os.getpid()}.{end}") for end in ("o", "so"))
-        compiler = shlex.split(os.environ.get("CXX", "c++"))
+def library_of(cache, text, name):
+    inputs = [text.encode(), *map(Path.read_bytes, [*sorted(INCLUDE.iterdir()), Path(__file__)])]
+    return Path(cache, f"{name}-{hashlib.sha256(b''.join(inputs)).hexdigest()[:16]}.so")
+
+
+def compile_together(text, libraries):
+    """Compiles the kernels of these names into one library, and links it at the path of each."""
+    folder = next(iter(libraries.values())).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        compiled, linked = Path(temporary, "kernels.o"), Path(temporary, "kernels.so")
         command = [
             *compiler,
             *FLAGS,
@@ -75,15 +80,25 @@ def main(cache, source, name):
             "-o",
             compiled,
         ]
-        if subprocess.run(command, input=code, text=True, check=False).returncode:
-            sys.exit(1)
+        subprocess.run(command, input=as_cpp(text, libraries), text=True, check=True)
         subprocess.run(
             [*compiler, "-shared", "-nostdlib", compiled, "-o", linked, "-lm"], check=True
         )
-        compiled.unlink()
-        linked.replace(library)
+        for library in libraries.values():
+            with contextlib.suppress(FileExistsError):
+                os.link(linked, library)
+
+
+def main(cache, source, name):
+    text = Path(source).read_text(encoding="ascii")
+    library = library_of(cache, text, name)
+    if not library.exists():
+        compile_together(text, {name: library})
     print(library, end="")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except subprocess.CalledProcessError:
+        sys.exit(1)  # the compiler has said why

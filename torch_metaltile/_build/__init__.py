@@ -1,1 +1,1 @@
-"""Builds the extension, for setup.py and at import. Nothing here imports the rest of the package."""
+"""Builds the extension and the kernels. setup.py uses it too, so it imports nothing above it."""

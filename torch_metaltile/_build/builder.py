@@ -1,17 +1,17 @@
 """Runs a recipe through ninja, which rebuilds only what changed."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from . import toolchain
+from .files import replacing
 from .recipe import Recipe
-
-GIGABYTES_A_JOB = 1.5
 
 RULES = """\
 rule compile
@@ -61,10 +61,23 @@ def _ninja_file(recipe: Recipe, compiler: Sequence[str], version: str) -> str:
     return "\n".join([*lines, f"build library.so: link {objects}", ""])
 
 
-def _jobs() -> str:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return os.environ.get("MAX_JOBS") or str(max(1, min(cores or 1, int(memory / GIGABYTES_A_JOB))))
+def _with_progress_bar(lines: Iterable[str]) -> str:
+    """Ninja's output. Meanwhile a terminal shows how many of the steps have finished."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        return "".join(lines)
+    # Not above: setup.py may run where rich is not installed.
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    log = ""
+    columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("compiling", total=None)
+        for line in lines:
+            log += line
+            if steps := re.match(r"\[(\d+)/(\d+)\] ", line):
+                progress.update(task, completed=int(steps[1]), total=int(steps[2]))
+    return log
 
 
 def build(recipe: Recipe, folder: Path, binary: Path, compiler: Sequence[str]) -> None:
@@ -79,23 +92,22 @@ def build(recipe: Recipe, folder: Path, binary: Path, compiler: Sequence[str]) -
     _write_if_changed(folder / "compiler.txt", version)
     _write_if_changed(folder / "build.ninja", _ninja_file(recipe, compiler, version))
 
-    # On a terminal ninja shows its progress, on one line.
-    watched = sys.stderr is not None and sys.stderr.isatty()
-    done = subprocess.run(
-        [toolchain.ninja(), "-j", _jobs()],
+    with subprocess.Popen(
+        [toolchain.ninja(), f"-j{toolchain.jobs()}"],
         cwd=folder,
-        stdout=sys.stderr if watched else subprocess.PIPE,
+        env=os.environ | {"NINJA_STATUS": "[%f/%t] "},
+        stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
         errors="replace",
-        check=False,
-    )
-    if done.returncode != 0:
-        log = done.stdout or ""
+    ) as ninja:
+        try:
+            log = _with_progress_bar(ninja.stdout or ())
+        except BaseException:
+            ninja.terminate()
+            raise
+    if ninja.returncode != 0:
         raise toolchain.BuildError(
             f"{compiler[0]} failed\n{log[max(log.find('FAILED'), 0) :][:8000]}"
         )
-    binary.parent.mkdir(parents=True, exist_ok=True)
-    partial = binary.with_suffix(f".{os.getpid()}")
-    shutil.copy2(folder / "library.so", partial)
-    partial.replace(binary)
+    with replacing(binary) as partial:
+        shutil.copy(folder / "library.so", partial)

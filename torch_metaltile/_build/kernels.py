@@ -1,20 +1,26 @@
-"""Reads the .metal files: their text with its includes, their kernels and their variants."""
+"""Reads Metal sources: their text with its includes, their kernels and their lists of variants."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 TYPE_SETS = {"floats": ["float", "half", "bfloat"], "halves": ["half", "bfloat"]}
 
 INCLUDE = re.compile(r'#include "(.+)"')
+COMMENT = re.compile(r"//.*")
 KERNEL = re.compile(
     r"template <(?P<template>[^>]*)>\s*"
     r"\[\[max_total_threads_per_threadgroup\((?P<threads>\w+)\)\]\]\s*"
     r"kernel void\s+(?P<name>\w+)\((?P<parameters>[^{]*)\)\s*\{"
 )
 PARAMETER = re.compile(r"\s*(?P<type>.*?)\s*\b\w+\s*\[\[(?P<attribute>\w+)(\((?P<slot>\d+)\))?\]\],?")
-VARIANTS = re.compile(r"^// variants: (\w+)<(.*)> for (.*)$", re.MULTILINE)
+VARIANTS = re.compile(r"// variants: (\w+)<(\w+(?:, \w+)*)> for (.*)")
+LOOP = re.compile(r" ?(\w+) in((?: \w+)+)")
+# A comment that has the word of a list of variants, or its shape, is taken for one.
+LIKE_VARIANTS = re.compile(r"\s*//\s*(?:variants?\s*:|\w*:?\s*\w+<[\w, ]*>\s+\w+\s+\w+\s+in\b)", re.I)
+LITERAL = re.compile(r"true|false|[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,9 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel with its template arguments."""
+    """A kernel of a source, with its template arguments."""
 
+    source: "Source"
     kernel: Kernel
     arguments: tuple[str, ...]
 
@@ -64,7 +71,7 @@ class Variant:
 
     @property
     def buffer_letters(self) -> str:
-        """See `Variant::buffers` in csrc/backends/variant.h."""
+        """See `Variant::buffers` in csrc/runtime/variant.h."""
         given = dict(zip(self.kernel.template, self.arguments, strict=True))
         letters = ""
         for buffer in self.kernel.bound[:-1]:
@@ -72,30 +79,6 @@ class Variant:
             letter = element[0] if element in (*TYPE_SETS["floats"], "Report") else "x"
             letters += letter if "const" in buffer.type.split() else letter.upper()
         return letters
-
-
-def flattened(path: Path, target: str) -> str:
-    """The file with its includes written out, since neither Metal nor NVRTC is given files."""
-    root = path.parent
-    folders = [root / "lib" / target, root / "lib"]
-    seen: set[Path] = set()
-
-    def lines(file: Path) -> Iterator[str]:
-        seen.add(file)
-        name = file.relative_to(root.parent).as_posix()
-        yield f'#line 1 "{name}"'
-        for number, line in enumerate(file.read_text(encoding="ascii").splitlines(), 1):
-            if not (include := INCLUDE.match(line)):
-                yield "" if line == "#pragma once" else line
-                continue
-            found = next((f / include[1] for f in folders if (f / include[1]).exists()), None)
-            if found is None:
-                raise ValueError(f"{name}:{number}: metal/lib has no {include[1]}")
-            if found not in seen:
-                yield from lines(found)
-            yield f'#line {number + 1} "{name}"'
-
-    return "\n".join(lines(path)) + "\n"
 
 
 def kernels_in(text: str) -> dict[str, Kernel]:
@@ -111,21 +94,103 @@ def kernels_in(text: str) -> dict[str, Kernel]:
     return kernels
 
 
-def variants_of(path: Path) -> list[Variant]:
-    """Expands the file's lines of the form `// variants: kernel<A, B> for A in x y; B in A z`."""
-    own_text = path.read_text(encoding="ascii")
-    kernels = kernels_in(flattened(path, "mps"))
-    sets = {**TYPE_SETS, "functions": re.findall(r"^FUNCTION\((\w+),", own_text, re.MULTILINE)}
-    variants = []
-    for name, arguments, loops in VARIANTS.findall(own_text):
-        if name not in kernels:
-            raise ValueError(f"{path.name} lists variants of {name}, which is no kernel template")
+def headers_in(folder: Path) -> dict[str, str]:
+    """The text of each header under metal/lib, by its path from there."""
+    files = (file for file in folder.rglob("*.h") if not file.name.startswith("."))
+    return {file.relative_to(folder).as_posix(): file.read_text(encoding="ascii") for file in files}
+
+
+class Source:
+    """A Metal text, and the headers that it may include. Errors call it `file`."""
+
+    def __init__(self, file: str, text: str, headers: Mapping[str, str]) -> None:
+        self.file, self.text, self.headers = file, text, headers
+        self.name = Path(file).stem
+        self._expanded: dict[str, tuple[str, str]] = {}
+
+    @classmethod
+    def read(cls, path: Path, headers: Mapping[str, str] | None = None) -> "Source":
+        """A family's file, with the headers of the `lib` folder beside it."""
+        headers = headers_in(path.parent / "lib") if headers is None else headers
+        return cls(f"{path.parent.name}/{path.name}", path.read_text(encoding="ascii"), headers)
+
+    def expanded(self, target: str) -> tuple[str, str]:
+        """The target's primitives, and then this text, with all that they include written out."""
+        seen: set[str] = set()
+
+        def lines(file: str, text: str) -> Iterator[str]:
+            yield f'#line 1 "{file}"'
+            for number, line in enumerate(text.splitlines(), 1):
+                if not (include := INCLUDE.match(line)):
+                    yield "" if line == "#pragma once" else line
+                    continue
+                choices = (f"{target}/{include[1]}", include[1])
+                found = next((name for name in choices if name in self.headers), None)
+                if found is None:
+                    raise ValueError(f"{file}:{number}: metal/lib has no {include[1]}")
+                if found not in seen:
+                    seen.add(found)
+                    yield from lines(f"metal/lib/{found}", self.headers[found])
+                yield f'#line {number + 1} "{file}"'
+
+        if target not in self._expanded:
+            primitives = "\n".join([*lines(self.file, '#include "target.h"'), ""])
+            self._expanded[target] = primitives, "\n".join([*lines(self.file, self.text), ""])
+        return self._expanded[target]
+
+    @cached_property
+    def _code(self) -> str:
+        return COMMENT.sub("", self.expanded("mps")[1])
+
+    @cached_property
+    def kernels(self) -> dict[str, Kernel]:
+        return kernels_in(self._code)
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return {*re.findall(r"\w+", self._code, re.ASCII), *TYPE_SETS["floats"]}
+
+    def variant(self, kernel: str, arguments: Sequence[str]) -> Variant:
+        """It need not be listed. Arguments become code, so each must be a literal or a known name."""
+        if kernel not in self.kernels:
+            raise ValueError(f"{kernel} is no kernel template")
+        if len(arguments) != len(template := self.kernels[kernel].template):
+            raise ValueError(f"{kernel} takes the template arguments {', '.join(template)}")
+        for argument in arguments:
+            if argument not in self._words and not LITERAL.fullmatch(argument):
+                raise ValueError(f"{argument!r} is defined nowhere")
+        return Variant(self, self.kernels[kernel], tuple(arguments))
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        """Those that lines such as `// variants: kernel<A, B> for A in x y; B in A z` list."""
+        listed: dict[str, Variant] = {}
+        for number, line in enumerate(self.text.splitlines(), 1):
+            if LIKE_VARIANTS.match(line):
+                self.expanded("mps")  # whose errors name their own line
+                try:
+                    listed |= {variant.name: variant for variant in self._listed_in(line)}
+                except ValueError as error:
+                    raise ValueError(f"{self.file}:{number}: {error}") from None
+        if unlisted := kernels_in(self.text).keys() - {v.kernel.name for v in listed.values()}:
+            raise ValueError(f"{self.file}: no `// variants:` line lists {min(unlisted)}")
+        return list(listed.values())
+
+    def _listed_in(self, line: str) -> Iterator[Variant]:
+        wrong_form = "a list must read `// variants: kernel<A, B> for A in x y; B in z`"
+        if not (match := VARIANTS.fullmatch(line)):
+            raise ValueError(wrong_form)
+        kernel, arguments, loops = match[1], match[2].split(", "), match[3].split(";")
+        sets = {**TYPE_SETS, "functions": re.findall(r"^FUNCTION\((\w+),", self.text, re.MULTILINE)}
         choices: list[dict[str, str]] = [{}]
-        for loop in loops.split(";"):
-            variable, _, *words = loop.split()
-            values = [value for word in words for value in sets.get(word, [word])]
-            choices = [{**c, variable: c.get(value, value)} for c in choices for value in values]
+        unused: set[str] = set()
+        for loop in map(LOOP.fullmatch, loops):
+            if not loop:
+                raise ValueError(wrong_form)
+            values = [value for word in loop[2].split() for value in sets.get(word) or [word]]
+            choices = [{**c, loop[1]: c.get(value, value)} for c in choices for value in values]
+            unused = unused - {*values} | {loop[1]}
+        if unused := unused - {*arguments}:
+            raise ValueError(f"the variable {min(unused)} is not used")
         for choice in choices:
-            given = tuple(choice.get(word, word) for word in arguments.replace(",", " ").split())
-            variants.append(Variant(kernels[name], given))
-    return list(dict.fromkeys(variants))
+            yield self.variant(kernel, [choice.get(word, word) for word in arguments])

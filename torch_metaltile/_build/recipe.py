@@ -7,22 +7,15 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .codegen import generate
+from .toolchain import MAC_FLAGS
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SOURCE_FOLDERS = ("csrc", "metal")
 SOURCE_SUFFIXES = (".cpp", ".h", ".mm", ".metal")
 PRELUDE = "ops/common/prelude.h"
-
-X86_FLAGS = {
-    "baseline": ["-O1"],  # for processors from before 2013: built quickly, not tuned
-    "avx2": ["-mavx2", "-mfma", "-mf16c", "-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2"],
-    "avx512": [
-        *("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"),
-        *("-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512"),
-    ],
-}
-KERNEL_FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-Wno-attributes", "-Wno-psabi"]
+# The files of each of these folders are compiled as one unit, since most of a small file's time would
+# go to the headers. Their private names must differ. The ops stay apart, to compile in parallel.
+JOINED = {"runtime": "runtime", "backends": "runtime", "python": "python"}
 
 
 def source_root() -> Path:
@@ -66,10 +59,20 @@ class Target:
         return "-std=c++" + max(["20", *re.findall(r"-std=c\+\+(\d\d)", text)])
 
 
+def host_files(root: Path) -> list[Path]:
+    """What the extension is compiled from. Of metal/, that is only what host and kernels share."""
+    lib = root / "metal" / "lib"
+    return [
+        file
+        for file in source_files(root)
+        if file.is_relative_to(root / "csrc") or file.parent == lib / "params" or file == lib / "layout.h"
+    ]
+
+
 def binary_name(root: Path, target: Target) -> str:
     """A name that changes with all that the binary depends on, so a stale one is never loaded."""
     digest = hashlib.sha256()
-    for file in (*source_files(root), *sorted(Path(__file__).parent.glob("*.py"))):
+    for file in (*host_files(root), Path(__file__)):
         digest.update(file.name.encode() + b"\0" + file.read_bytes())
     return f"_C-{target.tag}-{digest.hexdigest()[:16]}.so"
 
@@ -106,8 +109,7 @@ def common_flags(root: Path, target: Target) -> list[str]:
 
 
 def platform_flags(target: Target) -> list[str]:
-    # Spelt out, since a universal2 Python would ask for x86_64 and an old macOS too.
-    return ["-arch", "arm64", "-mmacosx-version-min=14.0"] if target.system == "Darwin" else []
+    return list(MAC_FLAGS) if target.system == "Darwin" else []
 
 
 def link_flags(target: Target) -> list[str]:
@@ -124,20 +126,20 @@ def link_flags(target: Target) -> list[str]:
 def extension(root: Path, target: Target, folder: Path) -> Recipe:
     """The whole extension, with its generated sources in `folder`."""
     mac = target.system == "Darwin"
-    units = []
-    for source in source_files(root):
-        parts = source.relative_to(root).parts
-        if source.suffix in (".cpp", ".mm") and (mac or "mps" not in parts):
-            flags = ("-fno-objc-arc",) if source.suffix == ".mm" else ()
-            units.append(Unit("_".join(parts[1:]), source, flags, uses_prelude=parts[1] == "ops"))
-
-    # Wider instruction sets come last: of two copies of an inline function, the first is kept.
-    sets = X86_FLAGS if target.machine == "x86_64" else {"baseline": []}
-    generated = {}
-    for name, text in generate(root / "metal", list(sets)).items():
-        generated[folder / f"{name}.cpp"] = text
-        includes = [f"-I{root / 'metal'}", f"-I{root / 'metal/lib/cpu'}"]
-        own = sets.get(name.rpartition("_")[2], [])
-        units.append(Unit(name, folder / f"{name}.cpp", (*includes, *KERNEL_FLAGS, *own)))
+    units: list[Unit] = []
+    generated: dict[Path, str] = {}
+    for source in host_files(root):
+        parts = source.relative_to(root).parts[1:]
+        if source.suffix == ".h" or ("mps" in parts and not mac):
+            continue
+        if source.suffix == ".mm":
+            units.append(Unit("_".join(parts), source, ("-fno-objc-arc",)))
+        elif parts[0] in JOINED:
+            joined = folder / f"{JOINED[parts[0]]}.cpp"
+            generated[joined] = f'{generated.get(joined, "")}#include "{"/".join(parts)}"\n'
+        else:
+            units.append(Unit("_".join(parts), source, uses_prelude=True))
+    # The longest first.
+    units[:0] = [Unit(joined.stem, joined, uses_prelude=True) for joined in generated]
     prelude = root / "csrc" / PRELUDE
     return Recipe(units, common_flags(root, target), link_flags(target), generated, prelude)

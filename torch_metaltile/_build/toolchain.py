@@ -9,16 +9,25 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+# Spelt out, since a universal2 Python would ask for x86_64 and an old macOS too.
+MAC_FLAGS = ("-arch", "arm64", "-mmacosx-version-min=14.0")
+GIGABYTES_A_JOB = 1.5
+
 
 class BuildError(ImportError):
     """The extension could not be built. The first line of the message says why."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"torch_metaltile cannot build its extension: {reason}")
+        self.reason = reason
 
 
 class CompilerError(RuntimeError):
     """A kernel could not be compiled on this machine, as when there is no compiler."""
+
+    @classmethod
+    def of(cls, what: str, reason: str) -> "CompilerError":
+        return cls(f"torch_metaltile cannot compile {what}: {reason}")
 
 
 def _ask(*command: str, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
@@ -67,9 +76,25 @@ def compiler() -> list[str]:
             "the Command Line Tools cannot find <cstdint>; reinstall them with "
             "`sudo rm -rf /Library/Developer/CommandLineTools && xcode-select --install`"
         )
+    # Builds run in a folder of their own.
+    return [os.path.abspath(command[0]) if os.sep in command[0] else command[0], *command[1:]]
+
+
+def extension_compiler() -> list[str]:
+    """The same, once it is known that the extension's other needs are met."""
+    command = compiler()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python's headers are missing; install them (on Debian, python3-dev)")
     return command
+
+
+def jobs() -> int:
+    """How many compilers may run at once. `MAX_JOBS` overrides it."""
+    if (given := os.environ.get("MAX_JOBS", "")).isdecimal() and int(given) > 0:
+        return int(given)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, int(memory / GIGABYTES_A_JOB)))
 
 
 def version(compiler: Sequence[str], folder: Path) -> str:

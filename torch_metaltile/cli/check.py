@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import torch
 from rich.console import Console
 from rich.progress import track
 
 from .. import machine
-from .._native import extension
-from ..manifest.calls import build
+from .._native import catalogue, extension
+from ..manifest.calls import build, differentiable, invoke
 from ..manifest.model import Case, Entry
 from ..manifest.sampling import covering_cases
 from ..manifest.verify import verify
@@ -18,10 +19,23 @@ SHOWN_FAILURES = 20
 
 
 def _compilations(device: str) -> Iterator[Step]:
-    for name in extension.variants():
+    for variant in catalogue.listed():
         for aligned in (True, False):
             form = "aligned" if aligned else "unaligned"
-            yield f"{name} ({form})", partial(extension.prepare, name, aligned, device)
+            step = partial(
+                extension.prepare, variant.kernel.name, variant.arguments, aligned, device
+            )
+            yield f"{variant.name} ({form})", step
+
+
+def _launch_on_the_cpu(case: Case) -> None:
+    """Makes the op's calls that `verify` makes, and checks nothing."""
+    arguments = build(case, "cpu")
+    invoke(case.entry.wrapper, arguments)
+    for _, leaf in differentiable(case.entry, arguments):
+        leaf.requires_grad_()
+    outputs = [y for y in invoke(case.entry.wrapper, arguments) if y.requires_grad]
+    torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
 
 
 def _verify(case: Case, device: str) -> None:
@@ -55,7 +69,9 @@ def run(devices: Sequence[str], entries: Sequence[Entry], compile_all: bool = Tr
     failures = []
     for device in devices:
         print(f"{device}: {machine.describe(device)}", flush=True)
-        if device != "cpu" and compile_all:
+        if device == "cpu":
+            catalogue.prepare_cpu_for(partial(_launch_on_the_cpu, case) for case in cases)
+        elif compile_all:
             failures += _failures("kernels compiled", list(_compilations(device)))
         steps: list[Step] = [(repr(case), partial(_verify, case, device)) for case in cases]
         failures += _failures(f"cases of {ops}, with gradients", steps)

@@ -1,12 +1,14 @@
 """Checks and times the ops at the sizes of a mixture-of-experts model."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from .. import machine
+from .._native import catalogue
 from ..launches import all_launches
 from ..manifest.calls import bound, build, invoke
 from ..manifest.model import Case, Entry
@@ -20,6 +22,10 @@ def _launches(call: Callable[[], object]) -> int:
     with all_launches() as launches:
         call()
     return len(launches)
+
+
+def _launch_small(case: Case) -> None:
+    invoke(case.entry.wrapper, build(case.capped(), "cpu"))
 
 
 def _cells(case: Case, device: str) -> list[str]:
@@ -49,6 +55,9 @@ def run(device: str, entries: Sequence[Entry], named: bool = False) -> int:
     console.print(f"torch-metaltile on {device} ({machine.describe(device)})")
     if simulated:
         console.print("Times are simulated, on fewer tokens, and say nothing about a real GPU.")
+    if device == "cpu":
+        every = (case for cases in phases.values() for case in cases if case.runs_on(device))
+        catalogue.prepare_cpu_for(partial(_launch_small, case) for case in every)
     failures = []
     for title, cases in phases.items():
         numbers = ("ours, us", "eager, us", "speed-up", "launches")

@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 
 from .. import machine
-from .._build.binaries import cache_folder
+from .._build.cache import cache_folder
 from .._build.files import replacing
 
 FORMAT = 1

@@ -17,6 +17,8 @@ namespace {
 // Waking another thread costs about as much as this many elements.
 constexpr uint64_t WORK_FOR_A_THREAD = 16384;
 
+enum InstructionSet { BASELINE, AVX2, AVX512 };
+
 // Torch's choice, so that ATEN_CPU_CAPABILITY steers ours too.
 InstructionSet instruction_set() {
   static const InstructionSet chosen = [] {
@@ -78,9 +80,18 @@ class CpuBackend : public Backend {
             .key_tile_size = 1};
   }
 
+  void prepare(const Variant& variant, bool, c10::Device) override { entry_of(variant); }
+
+  static CpuEntry entry_of(const Variant& variant) {
+    CpuEntry entry = variant.cpu_entry;
+    if (!entry && (entry = catalogue().cpu_entry(variant))) variant.cpu_entry = entry;
+    return entry;
+  }
+
   void run(const Dispatch& dispatch) override {
     const Variant& variant = dispatch.variant;
-    const CpuEntry entry = variant.family->cpu_entries[instruction_set()][variant.index_in_family];
+    const CpuEntry entry = entry_of(variant);
+    if (!entry) return;
     c10::SmallVector<void*, 32> buffers;
     Report report{};
     for (size_t i = 0; i < dispatch.buffers.size(); ++i)

@@ -1,12 +1,11 @@
 // The CUDA backend: launches through the driver, on torch's current stream.
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
 #include <atomic>
 #include <mutex>
 
 #include "backends/backend.h"
-#include "backends/cuda/compiler.h"
-#include "backends/cuda/library.h"
 
 namespace metaltile::cuda {
 namespace {
@@ -16,8 +15,21 @@ constexpr int MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR
 constexpr int CAPTURE_MODE_RELAXED = 2;
 constexpr unsigned HOST_MEMORY_PORTABLE = 1, HOST_MEMORY_MAPPED = 2;
 
+// The driver is opened at run time, so that building needs no CUDA toolkit.
+void* driver_function(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  TORCH_CHECK(library, "torch_metaltile cannot load the CUDA driver, libcuda.so.1");
+  void* address = dlsym(library, name);
+  TORCH_CHECK(address, "torch_metaltile: the CUDA driver has no ", name);
+  return address;
+}
+
+// Declares a member that calls the driver's function. Each returns a status, which is 0 for
+// success.
+#define CUDA_FUNCTION(name, ...) \
+  int (*name)(__VA_ARGS__) = reinterpret_cast<int (*)(__VA_ARGS__)>(driver_function(#name))
+
 struct Driver {
-  Library library{{"libcuda.so.1"}};
   CUDA_FUNCTION(cuInit, unsigned);
   CUDA_FUNCTION(cuGetErrorString, int, const char**);
   CUDA_FUNCTION(cuDeviceGet, int*, int);
@@ -39,7 +51,7 @@ const Driver& driver() {
   return instance;
 }
 
-void check(int status, const char* subject) {
+void check(int status, std::string_view subject) {
   if (status == 0) return;
   const char* reason = "unknown error";
   driver().cuGetErrorString(status, &reason);
@@ -87,7 +99,7 @@ Report* new_report() {
 
 class Gpu {
  public:
-  explicit Gpu(int index) : functions_(2 * all_variants().size()) {
+  explicit Gpu(int index) {
     check(driver().cuInit(0), "start-up");
     check(driver().cuDeviceGet(&device_, index), "the device");
     check(driver().cuDevicePrimaryCtxRetain(&context, device_), "the context");
@@ -95,11 +107,7 @@ class Gpu {
   }
 
   void* function(const Variant& variant, bool aligned) {
-    std::atomic<void*>& slot = functions_[form_index(variant, aligned)];
-    if (void* loaded = slot.load()) return loaded;
-    std::lock_guard lock(mutex_);
-    if (!slot.load()) slot = load(variant, aligned);
-    return slot;
+    return functions_.get(variant, aligned, [&] { return load(variant, aligned); });
   }
 
   void* context = nullptr;
@@ -114,18 +122,16 @@ class Gpu {
 
   void* load(const Variant& variant, bool aligned) const {
     const int capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
-    const std::string code =
-        compile_cached(cuda_source(variant, aligned), variant.name, capability);
+    const std::string code = catalogue().cuda_code(variant, aligned, capability);
     const DespiteCapture allowed;
     void *module = nullptr, *function = nullptr;
     check(driver().cuModuleLoadData(&module, code.data()), variant.name);
-    check(driver().cuModuleGetFunction(&function, module, variant.name), variant.name);
+    check(driver().cuModuleGetFunction(&function, module, variant.name.c_str()), variant.name);
     return function;
   }
 
   int device_ = 0;
-  std::mutex mutex_;
-  std::vector<std::atomic<void*>> functions_;
+  Loaded<void*> functions_;
 };
 
 class CudaBackend : public Backend {

@@ -1,6 +1,5 @@
 // The MPS backend: encodes into torch's current stream. docs/apple.md has the rules that it keeps.
 #include <mutex>
-#include <unordered_map>
 
 #include "backends/backend.h"
 #include "backends/mps/bridge.h"
@@ -36,12 +35,11 @@ class MpsBackend : public Backend {
   }
 
   void prepare(const Variant& variant, bool aligned, c10::Device) override {
-    std::lock_guard lock(mutex_);
     function_of(variant, aligned);
   }
 
   void run(const Dispatch& dispatch) override {
-    const char* name = dispatch.variant.name;
+    const std::string& name = dispatch.variant.name;
     const uint64_t threads = dispatch.groups * dispatch.threads;
     TORCH_CHECK(threads <= UINT32_MAX, name, ": Metal cannot run ", threads, " threads at once");
     // A slot left unbound would keep the previous op's buffer, so an output fills the unused ones.
@@ -54,9 +52,9 @@ class MpsBackend : public Backend {
     }
     if (!stand_in) return;
 
+    MetalKernelFunction& function = function_of(dispatch.variant, dispatch.aligned);
     // Held through the launch, since the function object stores the encoder.
     std::lock_guard lock(mutex_);
-    MetalKernelFunction& function = function_of(dispatch.variant, dispatch.aligned);
     const uint64_t most = function.getMaxThreadsPerThreadgroup();
     TORCH_CHECK(dispatch.threads <= most, name, " needs ", dispatch.threads,
                 " threads in a group, but this GPU allows it ", most);
@@ -83,15 +81,15 @@ class MpsBackend : public Backend {
   }
 
   MetalKernelFunction& function_of(const Variant& variant, bool aligned) {
-    auto& known = functions_[form_index(variant, aligned)];
-    if (!known) {
-      auto function = compile(mps_source(variant, aligned), variant.name);
+    return *functions_.get(variant, aligned, [&] {
+      const std::string source = catalogue().mps_source(variant, aligned);
+      std::lock_guard lock(mutex_);
+      auto function = compile(source, variant.name);
       const uint64_t width = function->getThreadExecutionWidth();
       TORCH_CHECK(width == SIMD_WIDTH, variant.name, " needs Apple silicon's SIMD groups of ",
                   SIMD_WIDTH, ", but this GPU's have ", width, " threads");
-      known = std::move(function);
-    }
-    return *known;
+      return function;
+    });
   }
 
   bool commit_is_due(const Dispatch& dispatch) {
@@ -103,7 +101,7 @@ class MpsBackend : public Backend {
   }
 
   std::mutex mutex_;
-  std::unordered_map<size_t, std::shared_ptr<MetalKernelFunction>> functions_;
+  Loaded<std::shared_ptr<MetalKernelFunction>> functions_;
   SharedBuffer report_;
   uint64_t waiting_launches_ = 0;
   uint64_t waiting_work_ = 0;

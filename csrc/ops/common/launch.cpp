@@ -49,12 +49,9 @@ TemplateArgument::TemplateArgument(ScalarType dtype)
                                     : "bfloat") {}
 
 const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments) {
-  c10::SmallVector<char, 96> name(kernel.begin(), kernel.end());
-  for (const TemplateArgument& argument : arguments) {
-    name.push_back('_');
-    name.append(argument.text.begin(), argument.text.end());
-  }
-  return variant_named({name.data(), name.size()});
+  c10::SmallVector<std::string_view, 8> texts;
+  for (const TemplateArgument& argument : arguments) texts.push_back(argument.text);
+  return variant_of(kernel, {texts.data(), texts.size()});
 }
 
 uint32_t scalar_kind(ScalarType dtype) {
@@ -222,7 +219,7 @@ void Launch::submit(const void* params, size_t size, uint64_t groups, uint32_t t
   const bool aligned = aligned_ && starts_ % longest_pack_ == 0;
   const Dispatch dispatch{variant_, device_, buffers_, params, size,
                           groups,   threads, work,     aligned};
-  TORCH_INTERNAL_ASSERT(dispatch.buffers.size() == std::strlen(dispatch.variant.buffers));
+  TORCH_INTERNAL_ASSERT(dispatch.buffers.size() == dispatch.variant.buffers.size());
   TORCH_CHECK(dispatch.groups <= INT32_MAX, dispatch.variant.name,
               ": a launch must have under 2^31 groups, but this input needs ", dispatch.groups);
   backend_.errors.raise_if_any();

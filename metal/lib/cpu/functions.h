@@ -1,24 +1,6 @@
 // The part of Metal's standard library that the kernels use, on one CPU register.
 #pragma once
 
-typedef at::vec::Vectorized<float> TorchVector;
-
-// Applies one of at::vec's functions. Its portable class is wider than our register.
-template <typename F>
-INLINE real through_torch(real x, F f) {
-  f(TorchVector::loadu(&x, REAL_WIDTH)).store(&x, REAL_WIDTH);
-  return x;
-}
-#define FROM_TORCH(name, method)                                       \
-  INLINE real name(real x) {                                           \
-    return through_torch(x, [](TorchVector v) { return v.method(); }); \
-  }
-
-FROM_TORCH(ceil, ceil)
-FROM_TORCH(floor, floor)
-FROM_TORCH(rint, round)
-FROM_TORCH(trunc, trunc)
-
 template <typename T>
 INLINE T min(T a, T b) {
   return b < a ? b : a;
@@ -27,14 +9,14 @@ template <typename T>
 INLINE T max(T a, T b) {
   return b > a ? b : a;
 }
-#if defined(CPU_CAPABILITY_AVX512) // the same, which the compiler does not see for itself
+#if REAL_WIDTH == 16 // the same, which the compiler does not see for itself
 INLINE real min(real a, real b) {
   return _mm512_min_ps(b, a);
 }
 INLINE real max(real a, real b) {
   return _mm512_max_ps(b, a);
 }
-#elif defined(CPU_CAPABILITY_AVX2)
+#elif REAL_WIDTH == 8
 INLINE real min(real a, real b) {
   return _mm256_min_ps(b, a);
 }
@@ -49,11 +31,71 @@ INLINE real copysign(real x, real sign) {
   return real(Uints(fabs(x)) | (Uints(sign) & 0x80000000u));
 }
 
+#if REAL_WIDTH == 16
+#define ROUNDED(x, mode, on_arm) _mm512_roundscale_ps(x, _MM_FROUND_TO_##mode | _MM_FROUND_NO_EXC)
+#elif REAL_WIDTH == 8
+#define ROUNDED(x, mode, on_arm) _mm256_round_ps(x, _MM_FROUND_TO_##mode | _MM_FROUND_NO_EXC)
+#elif defined(__aarch64__)
+#define ROUNDED(x, mode, on_arm) real(on_arm(float32x4_t(x)))
+#endif
+#ifdef ROUNDED
+INLINE real rint(real x) {
+  return ROUNDED(x, NEAREST_INT, vrndnq_f32);
+}
+INLINE real floor(real x) {
+  return ROUNDED(x, NEG_INF, vrndmq_f32);
+}
+INLINE real ceil(real x) {
+  return ROUNDED(x, POS_INF, vrndpq_f32);
+}
+INLINE real trunc(real x) {
+  return ROUNDED(x, ZERO, vrndq_f32);
+}
+#else // SSE2 has no instruction for these. From 2^23 on, every float is an integer.
+INLINE real rint(real x) {
+  return fabs(x) < 0x1p23f ? copysign((fabs(x) + 0x1p23f) - 0x1p23f, x) : x;
+}
+INLINE real floor(real x) {
+  return rint(x) > x ? rint(x) - 1.0f : rint(x);
+}
+INLINE real ceil(real x) {
+  return -floor(-x);
+}
+INLINE real trunc(real x) {
+  return copysign(floor(fabs(x)), x);
+}
+#endif
+
+INLINE real square_root(real x) {
+#if REAL_WIDTH == 16
+  return _mm512_sqrt_ps(x);
+#elif REAL_WIDTH == 8
+  return _mm256_sqrt_ps(x);
+#elif defined(__aarch64__)
+  return real(vsqrtq_f32(float32x4_t(x)));
+#else
+  return _mm_sqrt_ps(x);
+#endif
+}
+
+// Whether a comparison holds in any lane.
+INLINE bool any_of(Ints holds) {
+#if REAL_WIDTH == 16
+  return _mm512_movepi32_mask(__m512i(holds));
+#elif REAL_WIDTH == 8
+  return _mm256_movemask_ps(real(holds));
+#elif defined(__aarch64__)
+  return vmaxvq_u32(uint32x4_t(holds));
+#else
+  return _mm_movemask_ps(real(holds));
+#endif
+}
+
 template <typename A, typename B, typename C>
 INLINE real fma(A a, B b, C c) {
-#if defined(CPU_CAPABILITY_AVX512)
+#if REAL_WIDTH == 16
   return _mm512_fmadd_ps(splat(a), splat(b), splat(c));
-#elif defined(CPU_CAPABILITY_AVX2)
+#elif REAL_WIDTH == 8
   return _mm256_fmadd_ps(splat(a), splat(b), splat(c));
 #elif defined(__aarch64__)
   return real(vfmaq_f32(float32x4_t(splat(c)), float32x4_t(splat(a)), float32x4_t(splat(b))));
@@ -90,7 +132,7 @@ constexpr float ROUNDER = 12582912.0f;
 INLINE real scaled_exp(real shifted, real r) {
   const real y =
       polynomial(r, 1.0f, 0.999999947f, 0.499993769f, 0.16666935f, 0.0418751112f, 0.00833332088f);
-#if defined(CPU_CAPABILITY_AVX512)
+#if REAL_WIDTH == 16
   return _mm512_scalef_ps(y, shifted - ROUNDER);
 #else
   // Two factors, since 2^n alone may be out of range.
@@ -111,21 +153,15 @@ INLINE real scaled_log(real x, float per_octave, float per_log) {
   return x > 0.0f ? y : x == 0.0f ? splat(-INFINITY) : splat(NAN);
 }
 
-// Exponentials and logarithms are in the hot loop of several kernels, so they are inline.
 namespace precise {
-FROM_TORCH(acos, acos)
-FROM_TORCH(asin, asin)
-FROM_TORCH(atan, atan)
-FROM_TORCH(cos, cos)
-FROM_TORCH(sin, sin)
-FROM_TORCH(sqrt, sqrt)
-FROM_TORCH(tan, tan)
-
+INLINE real sqrt(real x) {
+  return square_root(x);
+}
 INLINE real rsqrt(real x) {
   return 1.0f / sqrt(x);
 }
 INLINE float rsqrt(float x) {
-  return 1.0f / std::sqrt(x);
+  return 1.0f / __builtin_sqrtf(x);
 }
 // Results below the normal range are zero: a subnormal would stall some processors.
 INLINE real exp2(real x) {

@@ -1,7 +1,7 @@
 // Loads, stores and conversions of one CPU register.
 #pragma once
 
-#if defined(CPU_CAPABILITY_AVX512)
+#if REAL_WIDTH == 16
 INLINE Uints widen(Ushorts x) {
   return Uints(_mm512_cvtepu16_epi32(__m256i(x)));
 }
@@ -14,7 +14,7 @@ INLINE real from_bits(half, Ushorts bits) {
 INLINE Ushorts to_bits(half, real x) {
   return Ushorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-#elif defined(CPU_CAPABILITY_AVX2)
+#elif REAL_WIDTH == 8
 INLINE Ushorts narrow(Uints x) {
   const __m256i words = __m256i(x);
   return Ushorts(
@@ -43,16 +43,22 @@ INLINE Ushorts to_bits(half, real x) {
   return Ushorts(vcvt_f16_f32(float32x4_t(x)));
 }
 #else
-// Inlining these would cost much build time, for processors that few still use.
+// SSE2 has no instruction for these, and inlining them would cost much compile time.
+// A float's exponent has a bias larger by 112, and its mantissa has 13 more bits.
 [[maybe_unused]] __attribute__((noinline)) real from_bits(half, Ushorts bits) {
-  real x;
-  for (int i = 0; i < REAL_WIDTH; ++i) x[i] = c10::Half(bits[i], c10::Half::from_bits());
-  return x;
+  const Ints size = Ints(widen(bits) & 0x7fffu);
+  const real subnormal = __builtin_convertvector(size, real) * 0x1p-24f;
+  const Ints normal = size >= 0x7c00 ? size << 13 | 0x7f800000 : (size << 13) + (112 << 23);
+  return copysign(size < 0x400 ? subnormal : real(normal), real(widen(bits) << 16));
 }
 [[maybe_unused]] __attribute__((noinline)) Ushorts to_bits(half, real x) {
-  Ushorts bits;
-  for (int i = 0; i < REAL_WIDTH; ++i) bits[i] = c10::Half(x[i]).x;
-  return bits;
+  const real a = fabs(x);
+  // Next to 1/2, floats lie as far apart as the subnormal halves do.
+  const Uints subnormal = Uints(a + 0.5f) - Uints(splat(0.5f));
+  const Uints normal = (Uints(a) - (112u << 23) + 0xfffu + (Uints(a) >> 13 & 1u)) >> 13;
+  const Uints beyond = a == a ? Uints{} + 0x7c00u : Uints{} + 0x7e00u;
+  const Uints size = a < 0x1p-14f ? subnormal : a < 65536.0f ? normal : beyond;
+  return narrow(size | (Uints(x) >> 16 & 0x8000u));
 }
 #endif
 #endif
@@ -63,7 +69,7 @@ INLINE Uints rounded_to_bfloat(real x) {
   return x == x ? bits + 0x7fffu + ((bits >> 16) & 1u) : Uints(splat(NAN));
 }
 INLINE real from_bits(bfloat, Ushorts bits) {
-#if defined(CPU_CAPABILITY_AVX2) // one operation for two, since the broadcast is part of the load
+#if REAL_WIDTH == 8 // one operation for two, since the broadcast is part of the load
   const __m256i order = __m256i(Uints(positions()) * 0x02020000u + 0x01008080u);
   return real(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(bits)), order));
 #else
@@ -85,7 +91,7 @@ INLINE real round_to(bfloat, real x) {
 }
 
 // The end of a row. Both stay inline, since a call would spill the registers of the loop.
-#if defined(CPU_CAPABILITY_AVX512)
+#if REAL_WIDTH == 16
 INLINE __mmask16 first_lanes(int count) {
   return count > 0 ? (1u << count) - 1 : 0;
 }
@@ -107,13 +113,13 @@ INLINE void read_some(V& v, const volatile E* p, int count) {
   if (__builtin_constant_p(count) && count == 1) return void(v = V{*p}); // for `load_one`
   E some[REAL_WIDTH] = {};
   _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) some[i] = p[i];
-  std::memcpy(&v, some, sizeof v);
+  __builtin_memcpy(&v, some, sizeof v);
 }
 template <typename V, typename E>
 INLINE void write_some(E* p, V v, int count) {
   if (__builtin_constant_p(count) && count == 1) return void(*p = v[0]);
   E some[REAL_WIDTH];
-  std::memcpy(some, &v, sizeof v);
+  __builtin_memcpy(some, &v, sizeof v);
   _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) static_cast<volatile E*>(p)[i] = some[i];
 }
 #endif
@@ -122,7 +128,7 @@ template <typename V, typename E>
 INLINE V read_vector(const E* row, uint i, uint end) {
   V v;
   if (__builtin_expect(i + REAL_WIDTH <= end, 1)) {
-    std::memcpy(&v, row + i, sizeof v);
+    __builtin_memcpy(&v, row + i, sizeof v);
   } else {
     read_some(v, row + i, int(end - i));
   }
@@ -132,7 +138,7 @@ INLINE V read_vector(const E* row, uint i, uint end) {
 template <typename V, typename E>
 INLINE void write_vector(E* row, uint i, uint end, V v) {
   if (__builtin_expect(i + REAL_WIDTH <= end, 1)) {
-    std::memcpy(row + i, &v, sizeof v);
+    __builtin_memcpy(row + i, &v, sizeof v);
   } else {
     write_some(row + i, v, int(end - i));
   }

@@ -1,15 +1,19 @@
 // The primitives on CPUs: a threadgroup is one thread, and a `real` is one vector register.
 //
-// This file is compiled once for each instruction set. All of it is in an unnamed namespace, so
-// that the linker cannot hand one set's code to another.
+// The compiler is given REAL_WIDTH: 16 for AVX-512, 8 for AVX2, and 4 for SSE2 or NEON. Kernels
+// compile at their first use, so this includes as little as it can, and nothing of torch's.
 #pragma once
-#include <ATen/cpu/vec/vec.h>
-#include <c10/util/Half.h>
+#include <stdint.h>
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#elif REAL_WIDTH == 4
+#include <emmintrin.h>
+#else
+#include <immintrin.h>
+#endif
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define SIMD_WIDTH 1
@@ -17,14 +21,7 @@
 #define ALIGNED 0
 #define HAS_FMA false // SSE2 has none, and rounds the product
 
-#if defined(CPU_CAPABILITY_AVX512)
-#define REAL_WIDTH 16
-#elif defined(CPU_CAPABILITY_AVX2)
-#define REAL_WIDTH 8
-#else
-#define REAL_WIDTH 4
-#endif
-
+// The kernels are in this namespace too, where our functions hide the C library's of the same name.
 namespace {
 
 typedef unsigned char uchar;
@@ -71,6 +68,7 @@ INLINE real keep_before(real x, uint i, uint end, float fill) {
 
 #include "cpu/functions.h"
 #include "cpu/memory.h"
+#include "cpu/trigonometry.h"
 #include "keywords.h"
 
 INLINE void threadgroup_barrier(mem_flags) {}

@@ -90,7 +90,7 @@ namespace metaltile::mps {
 std::shared_ptr<MetalKernelFunction> compile(const std::string& source, const std::string& name) {
   void* library = dlopen(sim::library_for(source, name).c_str(), RTLD_NOW);
   TORCH_CHECK(library, name, " does not load: ", dlerror());
-  const auto* kernel = static_cast<const sim::Kernel*>(dlsym(library, "sim_kernel"));
+  const auto* kernel = static_cast<const sim::Kernel*>(dlsym(library, ("sim_" + name).c_str()));
   return std::make_shared<MetalKernelFunction>(new sim::Pipeline{name, kernel}, nullptr);
 }
 

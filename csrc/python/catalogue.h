@@ -1,0 +1,9 @@
+#pragma once
+#include <Python.h>
+
+namespace metaltile {
+
+// Has the ops take their kernels from a `Catalogue` of torch_metaltile/_build/catalogue.py.
+void use_python_catalogue(PyObject* catalogue);
+
+} // namespace metaltile

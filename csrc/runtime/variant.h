@@ -1,0 +1,73 @@
+// Kernels as run-time objects. The host binary holds no kernel: it asks a catalogue for each one.
+#pragma once
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/export.h"
+
+namespace metaltile {
+
+// Runs the groups from `begin` up to `end`.
+using CpuEntry = void (*)(void* const* buffers, const void* params, uint32_t begin, uint32_t end);
+
+// The letter of a `Report` buffer, which the backend supplies.
+constexpr char REPORT = 'R';
+
+// A kernel with its template arguments. It is never destroyed, so a reference to it may be kept.
+struct Variant {
+  std::string kernel;
+  std::vector<std::string> arguments;
+  std::string name; // of its entry point
+  // A letter for each buffer: float, half, bfloat or x for others; a capital if it is written.
+  std::string buffers;
+  mutable std::atomic<CpuEntry> cpu_entry{nullptr}; // once it has been loaded
+};
+
+// Knows the kernels' sources, and compiles them. Its functions may wait for Python's global lock,
+// so a caller must hold no lock of its own.
+class Catalogue {
+ public:
+  virtual ~Catalogue() = default;
+  // Fills in `name` and `buffers`, or raises if there can be no such variant.
+  virtual void describe(Variant& variant) = 0;
+  // Null while calls are only rehearsed, to learn which kernels they need.
+  virtual CpuEntry cpu_entry(const Variant& variant) = 0;
+  // A cubin, or PTX, for a compute capability such as 90.
+  virtual std::string cuda_code(const Variant& variant, bool aligned, int capability) = 0;
+  virtual std::string mps_source(const Variant& variant, bool aligned) = 0;
+};
+
+void set_catalogue(Catalogue* catalogue);
+METALTILE_API Catalogue& catalogue();
+
+// The same object each time. This compiles nothing, and takes no lock after a thread's first call.
+const Variant& variant_of(std::string_view kernel, std::span<const std::string_view> arguments);
+
+// What a GPU has loaded, for each variant in its aligned and unaligned forms.
+template <typename Code>
+class Loaded {
+ public:
+  // Threads that come together may each call `load`, and all get the first result.
+  template <typename Load>
+  const Code& get(const Variant& variant, bool aligned, Load load) {
+    std::unique_lock lock(mutex_);
+    if (const auto found = codes_.find({&variant, aligned}); found != codes_.end())
+      return found->second;
+    lock.unlock();
+    Code code = load();
+    lock.lock();
+    return codes_.try_emplace({&variant, aligned}, std::move(code)).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<const Variant*, bool>, Code> codes_;
+};
+
+} // namespace metaltile

@@ -1,0 +1,129 @@
+"""The per-user cache of compiled code. Whatever is in it may be damaged, or vanish at any time."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .files import replacing
+
+# A build goes when this many others of its kind have been used since, or after so long unused.
+KEPT_OF_A_KIND = 8
+KEPT_SECONDS = 90 * 24 * 3600
+
+SHELF_NAME = re.compile(r"(?P<kind>.+)-[0-9a-f]{32}")
+
+
+def cache_folder() -> Path:
+    """The per-user cache."""
+    if given := os.environ.get("METALTILE_CACHE"):
+        return Path(given).expanduser().absolute()
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or default).expanduser() / "torch_metaltile"
+
+
+def say(message: str) -> None:
+    print(f"torch_metaltile: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def announced(message: str) -> Iterator[None]:
+    """Says the message if the block takes over a second."""
+    timer = threading.Timer(1, say, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+@contextlib.contextmanager
+def alone(path: Path, work: str) -> Iterator[None]:
+    """Holds a lock against other threads and processes. It ends with its holder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        say(f"waiting for another process or thread, which is {work}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def digest(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:32]
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def prune(folder: Path, name: re.Pattern[str]) -> None:
+    """Removes old builds: what has such a name, whose group `kind` says which replace which."""
+    with contextlib.suppress(OSError):
+        builds = [
+            (path.stat().st_mtime, path, match["kind"])
+            for path in folder.iterdir()
+            if (match := name.fullmatch(path.name))
+        ]
+        newer: Counter[str] = Counter()
+        for used, path, kind in sorted(builds, reverse=True):
+            if newer[kind] >= KEPT_OF_A_KIND or time.time() - used > KEPT_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            newer[kind] += 1
+
+
+@dataclass(frozen=True, order=True)
+class Shelf:
+    """The folder for all that one text compiles to under one set of flags.
+
+    A file of code is named by its own digest, and may hold several entry points. Each entry point
+    has a small file with that name in it.
+    """
+
+    folder: Path
+
+    @classmethod
+    def under(cls, root: Path, kind: str, *key: str) -> "Shelf":
+        return cls(root / f"{kind}-{digest(chr(0).join(['format 1', *key]).encode())}")
+
+    def find(self, entry: str) -> tuple[Path, bytes] | None:
+        """The intact file that holds the entry point, and its contents."""
+        with contextlib.suppress(OSError, ValueError):
+            path = self.folder / (self.folder / digest(entry.encode())).read_text()
+            if path.name == f"{digest(code := path.read_bytes())}.code":
+                mark_used(self.folder)
+                return path, code
+        return None
+
+    def store(self, entries: Iterable[str], code: bytes) -> None:
+        name = f"{digest(code)}.code"
+        with replacing(self.folder / name) as partial:
+            partial.write_bytes(code)
+        for entry in entries:
+            with replacing(self.folder / digest(entry.encode())) as partial:
+                partial.write_text(name)
+        prune(self.folder.parent, SHELF_NAME)
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Keeps others from compiling the same. Where no lock can be had, only time is lost."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, NotImplementedError):
+                stack.enter_context(alone(self.folder / "lock", "compiling kernels"))
+            yield

@@ -1,0 +1,90 @@
+"""Finds a kernel by its name and template arguments, and gives each backend its code.
+
+The extension calls this at a variant's first use. csrc/runtime/variant.h is that side.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from pathlib import Path
+
+from . import codegen, nvrtc
+from .cpu import CpuCompiler
+from .kernels import Source, Variant, headers_in
+
+
+def sources_in(metal: Path) -> list[Source]:
+    headers = headers_in(metal / "lib")
+    return [Source.read(path, headers) for path in sorted(metal.glob("[!.]*.metal"))]
+
+
+class _Rehearsal(threading.local):
+    wanted: list[Variant] | None = None
+
+
+class Catalogue:
+    """The kernels of these sources. What is compiled is kept under `root`.
+
+    The sources are texts, not paths, so that files which change under a running process cannot give
+    it kernels that its extension was not built for.
+    """
+
+    def __init__(self, sources: Iterable[Source], root: Path, instruction_set: str) -> None:
+        self.sources, self.root = list(sources), root
+        self.cpu = CpuCompiler(root, instruction_set)
+        self.used: dict[tuple[str, tuple[str, ...]], Variant] = {}
+        self._rehearsal = _Rehearsal()
+
+    def listed(self) -> list[Variant]:
+        """The variants that the sources list, which are those that the ops use."""
+        return [variant for source in self.sources for variant in source.variants]
+
+    def variant(self, kernel: str, arguments: tuple[str, ...]) -> Variant:
+        """From the source that lists the most alike: several may share a kernel of metal/lib."""
+
+        def likeness(listed: Variant) -> int:
+            return len(list(takewhile(bool, map(str.__eq__, listed.arguments, arguments))))
+
+        if (kernel, arguments) not in self.used:
+            # Parsing every source would take longer than loading the kernel.
+            sources = (source for source in self.sources if f" {kernel}<" in source.text)
+            others = [v for source in sources for v in source.variants if v.kernel.name == kernel]
+            missing = f"torch_metaltile has no kernel {kernel}<{', '.join(arguments)}>"
+            if not others:
+                raise RuntimeError(missing)
+            try:
+                variant = max(others, key=likeness).source.variant(kernel, arguments)
+            except ValueError as error:
+                raise RuntimeError(f"{missing}: {error}") from None
+            self.used[kernel, arguments] = variant
+        return self.used[kernel, arguments]
+
+    def cpu_entry(self, variant: Variant) -> int:
+        """The address of its entry point, or 0 to have the launch left out."""
+        if self._rehearsal.wanted is None:
+            return self.cpu.load(variant)
+        self._rehearsal.wanted.append(variant)
+        return 0
+
+    def cuda_code(self, variant: Variant, aligned: bool, capability: int) -> bytes:
+        return nvrtc.cached(self.root, variant, aligned, capability)
+
+    def mps_source(self, variant: Variant, aligned: bool) -> str:
+        return codegen.mps_text(variant.source, [variant], aligned)
+
+    def prepare_cpu_for(self, calls: Iterable[Callable[[], object]]) -> None:
+        """Compiles together the CPU kernels that these calls need, which is much quicker.
+
+        To learn which, it makes the calls with the kernels that are not yet loaded left out. Their
+        results are then rubbish and their errors are ignored, so they must keep nothing.
+        """
+        wanted: list[Variant] = []
+        self._rehearsal.wanted = wanted
+        try:
+            for call in calls:
+                with contextlib.suppress(Exception):
+                    call()
+        finally:
+            self._rehearsal.wanted = None
+        self.cpu.prepare(wanted)
