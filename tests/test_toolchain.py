@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -123,6 +124,17 @@ def test_a_new_compiler_rebuilds_everything(tmp_path):
         return len(log.read_text())
 
     assert [commands_run(version) for version in (15, 15, 16)] == [3, 0, 3]
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(monkeypatch, tmp_path, capsys, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    source = tmp_path / "unit.cpp"
+    small = recipe.Recipe([recipe.Unit("unit", source)], [], ["-shared"], {source: ""})
+    builder.build(small, tmp_path, tmp_path / "small.so", toolchain.compiler())
+    shown = capsys.readouterr().err
+    assert "100%" in shown if terminal else shown == ""
 
 
 @pytest.mark.parametrize("refused", [False, True])
