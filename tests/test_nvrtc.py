@@ -1,11 +1,14 @@
 """Every variant compiles for NVIDIA GPUs, which takes no GPU."""
 
-import pytest
+import os
 
-from torch_metaltile._build import nvrtc
+import pytest
+import torch
+
+from torch_metaltile._build import nvrtc, toolchain
 from torch_metaltile._native import CompilerError, catalogue
 
-from .helpers import linux_only
+from .helpers import linux_only, python, run
 
 pytestmark = [pytest.mark.slow, linux_only]
 
@@ -40,3 +43,43 @@ def test_the_cache_keeps_each_form_for_each_gpu(tmp_path, monkeypatch):
     assert codes() == first
     monkeypatch.delattr(nvrtc, "compiled")
     assert codes() == first
+
+
+# A driver with one GPU, on a thread whose own context is number 7. Ours is number 1.
+DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+static long contexts[8] = {7}, *current = contexts;
+extern "C" {
+int cuInit() { return 0; }
+int cuGetExportTable() { return 1; } // NVRTC asks a driver that is present for its cache
+int cuGetErrorString() { return 0; }
+int cuDeviceGet() { return 0; }
+int cuLaunchKernel() { return 0; }
+int cuThreadExchangeStreamCaptureMode() { return 0; }
+int cuDeviceGetAttribute(int* value, int which) { return *value = which == 75 ? 9 : 0, 0; }
+int cuDevicePrimaryCtxRetain(long* context) { return *context = 1, 0; }
+int cuCtxGetCurrent(long* context) { return *context = *current, 0; }
+int cuCtxPushCurrent_v2(long context) { return *++current = context, 0; }
+int cuCtxPopCurrent_v2(long* context) { return *context = *current--, 0; }
+int cuMemHostAlloc(void** memory, size_t size) { return *memory = malloc(size), *current != 1; }
+int cuModuleLoadData(void*, char* code) { return memcmp(code + 1, "ELF", 3) || *current != 1; }
+int cuModuleGetFunction(void*, void*, char* name) { return puts(name), 0; }
+__attribute__((destructor)) void report() { printf("%ld", *current); }
+}
+"""
+LOAD_TWICE = """
+from torch_metaltile._native import extension
+for _ in range(2):
+    extension.prepare("total_loss", ["float"], True, "cuda:0")
+"""
+
+
+@pytest.mark.skipif(bool(torch.version.cuda), reason="this torch needs the real driver")
+def test_a_kernel_loads_once_in_our_context_and_the_callers_is_restored(tmp_path):
+    (tmp_path / "driver.cpp").write_text(DRIVER)
+    run(*toolchain.compiler(), "-shared", "-fPIC", "driver.cpp", "-o", "libcuda.so.1", cwd=tmp_path)
+    folders = filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")])
+    done = python("-c", LOAD_TWICE, env={"LD_LIBRARY_PATH": ":".join(folders)})
+    assert done.stdout.split() == ["total_loss_float", "7"]

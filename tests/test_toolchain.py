@@ -144,6 +144,7 @@ def test_compile_metal_reports_what_the_compiler_refuses(monkeypatch, tmp_path, 
     write_script(tmp_path / "xcrun", refuse if refused else "cat >/dev/null")
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(catalogue, "listed", lambda: [first, second])
+    monkeypatch.setattr(sys, "argv", ["compile_metal"])
     assert compile_metal.main() == int(refused)
     printed = capsys.readouterr().out
     assert f"{2 if refused else 4} of 4 compiled" in printed
