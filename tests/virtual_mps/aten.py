@@ -6,6 +6,8 @@ import torch
 import yaml
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .known_faults import refuse_if_faulty, watch
+
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
@@ -30,6 +32,7 @@ def _lend(name):
     op = getattr(torch.ops.aten, name).default
 
     def on_the_cpu(*args, **kwargs):
+        refuse_if_faulty(name, *args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
         return op(*args, **kwargs).to("mps")
 
@@ -49,3 +52,4 @@ def lend_from_the_cpu():
     """Ops that a Mac runs, but whose way to its kernels is compiled only into torch for a Mac."""
     for name in ("scaled_dot_product_attention", "conv1d"):
         _lend(name)
+    watch()
