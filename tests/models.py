@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import torch_metaltile as mt
+from torch_metaltile.patching import Report
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 96
@@ -51,22 +52,52 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 no_failed_trials = pytest.mark.filterwarnings("error::torch_metaltile.PatchWarning")
 
 
-def build(family, device="cpu", dtype=torch.float32, **changes):
+def build(family, device="cpu", dtype=torch.float32, *, rounded=False, **changes):
+    """With `rounded`, or in 16 bits, the model is for comparisons that allow for rounding."""
     name, own = FAMILIES[family]
     config = getattr(transformers, name)(**copy.deepcopy(COMMON | own | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.2 if parameter.dim() == 1 else 0.1)
+        if (rounded or dtype.itemsize == 2) and hasattr(config, "num_experts_per_tok"):
+            _keep_routers_from_ties(model)
     return model.to(device, dtype).eval()
 
 
-def pair(family, device="cpu", dtype=torch.float32, **changes):
+def _keep_routers_from_ties(model):
+    """Rounding tips a near tie either way, and the token's result with it.
+
+    So the routers read one channel alone, whose sign each token fixes and no layer changes.
+    """
+    table = model.get_input_embeddings().weight.mul_(10)
+    table[:, 0] = 2 - 4 * (torch.arange(len(table)) % 2)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj", "down_proj.weight")):
+            parameter[..., 0, :] = 0
+        elif name.endswith("post_attention_layernorm.weight"):
+            parameter[0] = 1
+        elif name.endswith("mlp.gate.weight"):
+            parameter.zero_()[:, 0] = torch.randperm(len(parameter)) / 4
+
+
+def pair(family, device="cpu", dtype=torch.float32, *, rounded=False, **changes):
     """A stock model and a copy of it, which is patched before it moves to the device."""
-    stock = build(family, **changes)
+    stock = build(family, rounded=rounded or dtype.itemsize == 2, **changes)
     ours = copy.deepcopy(stock)
     mt.patch(ours)
     return stock.to(device, dtype), ours.to(device, dtype)
+
+
+def report_on(model):
+    return str(Report(model))
+
+
+def warnings_of(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(each.message) for each in caught if each.category is mt.PatchWarning]
 
 
 def tokens(device="cpu", batch=2, length=7):
@@ -112,3 +143,14 @@ def ours_in(call):
     with mt.record_launches() as launches:
         call()
     return " ".join(launch.kernel for launch in launches)
+
+
+def compiled(model, graphs):
+    """As one graph, whose code is added to `graphs`."""
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=True)

@@ -17,6 +17,7 @@ from .ops.unary import *
 from .ops.xsa import *
 from .patching import PatchWarning as PatchWarning
 from .patching import patch as patch
+from .patching import rebuild as _rebuild  # noqa: F401 (pickles name it)
 from .patching import unpatch as unpatch
 
 __version__ = "0.1.0"

@@ -146,9 +146,11 @@ def _with_liger(stock: Any, step: Callable[[Any], Tensor]) -> Call:
     return call
 
 
-def train(shape: str, options: Options) -> Row:
+def train(shape: str, options: Options, checkpointing: bool = False) -> Row:
     """Forward and backward on 8 x 2048 tokens. The peak includes the gradients."""
     stock = build(shape, options.device, options.tiny).train()
+    if checkpointing:
+        stock.gradient_checkpointing_enable()
     ours = twin(stock)
     mt.patch(ours)
     size = (2, 16) if options.tiny else (8, 2048)
@@ -204,4 +206,9 @@ CASES = {
     "qwen3-0.6b-decode": (decode, "qwen3-0.6b", ("cuda", "mps")),
     "qwen3-30b-a3b-8-layers-decode": (decode, "qwen3-30b-a3b-8-layers", ("cuda",)),
     "qwen3-0.6b-train": (train, "qwen3-0.6b", ("cuda",)),
+    "qwen3-0.6b-train-checkpointed": (
+        functools.partial(train, checkpointing=True),
+        "qwen3-0.6b",
+        ("cuda",),
+    ),
 }

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._native import ops
-from . import as_dtype
+from . import as_dtype, product
 
 __all__ = ["cross_entropy", "linear_cross_entropy"]
 
@@ -64,5 +64,5 @@ def linear_cross_entropy_reference(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    logits = F.linear(hidden, weight)
+    logits = product(hidden, weight)
     return cross_entropy_reference(logits, target, ignore_index=ignore_index, reduction=reduction)

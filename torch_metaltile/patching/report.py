@@ -1,36 +1,101 @@
-"""What `patch` did, and how each replacement has fared since."""
+"""What runs fused, and why the rest does not."""
 
+import re
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .trial import Trial, Verdict, describe
+from torch import nn
+
+from .admit.ledger import Ledger, Subject, subject_of
+from .admit.setting import Setting
+from .admit.trial import Verdict
+from .classes import PATCH
+from .read.blocks import Refusal
+from .read.code import OUR_FORWARD, author_of, notice_replaced_code, wrappers_of
+from .read.modules import all_must_be_called, from_hub, own_code
+from .run.route import Block, Patch, Route
+
+# What a user would expect to be fused, and so should hear about if it is not.
+_NOTABLE = re.compile(r"RMSNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
 
 
-@dataclass(repr=False)
+@dataclass
+class Row:
+    """One fusion, for the modules of one class and variant."""
+
+    name: str
+    fuses: str
+    when: str
+    modules: int = 0
+    # For each reason, how many of the modules cannot use it as they are now.
+    refusals: Counter[str] = field(default_factory=Counter)
+    verdicts: dict[Setting, Verdict] = field(default_factory=dict)
+
+    def lines(self) -> list[str]:
+        lines = [f"NOT in use on {count}: {reason}" for reason, count in self.refusals.items()]
+        if self.refusals.total() < self.modules:
+            lines += [
+                f"{setting}: {'' if used else 'NOT '}in use, {reason}"
+                for setting, (used, reason) in self.verdicts.items()
+            ]
+            if not self.verdicts:
+                lines.append(f"ready, for {self.when or 'calls that reach this module'}")
+        return [f"{self.modules} x {self.name}: {self.fuses}", *(f"    {line}" for line in lines)]
+
+
 class Report:
-    """It is live: trials happen at first use, so print it after running the model."""
+    """It is live: it reads the modules anew when printed, and trials happen at first use."""
 
-    # How many modules each trial speaks for.
-    trials: Counter[Trial] = field(default_factory=Counter)
-    # How many modules of a class stay as they were, and why.
-    left: Counter[tuple[str, str]] = field(default_factory=Counter)
+    def __init__(self, model: nn.Module) -> None:
+        # A report must not keep the weights of a deleted model.
+        self._patched: list[tuple[weakref.ref[nn.Module], Patch, list[Subject]]] = []
+        # How many modules of each class, by name and origin, stay as they were.
+        self.left: Counter[tuple[str, str]] = Counter()
+        for module in model.modules():
+            cls = type(module)
+            if patch := vars(module).get(PATCH):
+                subjects = [subject_of(route, module) for route in patch.routes]
+                self._patched.append((weakref.ref(module), patch, subjects))
+            elif _NOTABLE.search(cls.__name__):
+                self.left[cls.__name__, cls.__module__] += 1
 
-    def verdicts(self) -> list[tuple[str, str, str, Verdict]]:
-        """The class, the fusion, the setting and the verdict of every trial so far."""
-        return [
-            (trial.name, trial.fuses, describe(setting, trial.route), verdict)
-            for trial in self.trials
-            for setting, verdict in trial.verdicts.items()
-        ]
+    def rows(self) -> list[Row]:
+        notice_replaced_code()
+        rows: dict[Subject, Row] = {}
+        for reference, earlier, subjects in self._patched:
+            module = reference()
+            ledger = (earlier if module is None else vars(module).get(PATCH, earlier)).ledger
+            for subject, route in zip(subjects, earlier.routes, strict=True):
+                row = rows.setdefault(subject, Row(subject.name, route.fuses, route.when))
+                row.modules += 1
+                row.verdicts |= ledger.verdicts.get(subject, {})
+                if module is not None and (reason := _refusal(module, route)):
+                    row.refusals[reason] += 1
+        return list(rows.values())
 
     def __repr__(self) -> str:
-        lines = [] if self.trials else ["Nothing was patched."]
-        for trial, count in self.trials.items():
-            unused = "" if trial.verdicts else " (not used yet)"
-            lines.append(f"{count} x {trial.name}: {trial.fuses}{unused}")
-            lines += [
-                f"    {describe(setting, trial.route)}: {'' if used else 'NOT '}in use, {reason}"
-                for setting, (used, reason) in trial.verdicts.items()
-            ]
-        lines += [f"{n} x {name}: left as it was, {why}" for (name, why), n in self.left.items()]
+        lines = [line for row in self.rows() for line in row.lines()] or ["Nothing was patched."]
+        lines += [
+            f"{count} x {name}: left as it was, since this class from {origin} is not known"
+            for (name, origin), count in self.left.items()
+        ]
         return "\n".join(lines)
+
+
+def _refusal(module: nn.Module, route: Route[Block]) -> str | None:
+    ours = getattr(module, OUR_FORWARD, None)
+    if PATCH not in vars(module):
+        return "it has been unpatched"
+    if ours is None:
+        return f"its class has been changed to {type(module).__name__}"
+    if "forward" in vars(module) and ours not in wrappers_of(module.forward):
+        author = "the Hub" if from_hub(module) else author_of(module.forward)
+        return f"it has its own forward, from {author}"
+    if all_must_be_called():
+        return "there is a hook on all modules"
+    try:
+        route.read(module, own_code(module, "it"))
+    except Refusal as refusal:
+        return str(refusal)
+    return None

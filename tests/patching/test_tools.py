@@ -5,7 +5,9 @@ import functools
 import gc
 import inspect
 import io
+import itertools
 import pickle
+import sys
 import types
 import weakref
 
@@ -13,19 +15,22 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 
 import torch_metaltile as mt
 
-from .helpers import python
-from .models import (
+from ..helpers import python
+from ..models import (
     assert_close,
     assert_same_gradients,
     build,
+    compiled,
     greedy,
     left_padded,
     no_failed_trials,
     ours_in,
     pair,
+    report_on,
     tokens,
     train_step,
 )
@@ -35,7 +40,7 @@ pytestmark = no_failed_trials
 
 def test_only_this_model_changes_and_unpatch_restores_it():
     model, other, ids = build("qwen3_next"), build("qwen3_next"), tokens()
-    attributes = [set(vars(module)) for module in model.modules()]
+    attributes = [(type(module), set(vars(module))) for module in model.modules()]
     signature, expected = inspect.signature(model.forward), model(ids).logits
     mt.patch(model)
     once = ours_in(lambda: model(ids))
@@ -43,8 +48,12 @@ def test_only_this_model_changes_and_unpatch_restores_it():
     assert once and ours_in(lambda: model(ids)) == once
     assert ours_in(lambda: other(ids)) == ""
     assert inspect.signature(model.forward) == signature
+    assert type(model).__name__ == "Qwen3NextForCausalLM" and isinstance(model, type(other))
+    assert type(model.lm_head) is torch.nn.Linear
+    report = mt.patch(model)
     mt.unpatch(model)
-    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert ": in use" not in str(report) and "it has been unpatched" in str(report)
+    assert [(type(module), set(vars(module))) for module in model.modules()] == attributes
     assert torch.equal(model(ids).logits, expected)
 
 
@@ -56,6 +65,54 @@ def test_unpatch_reaches_under_a_later_wrapper():
     mt.unpatch(norm)
     assert ours_in(lambda: norm(torch.ones(8))) == ""
     assert (norm(torch.ones(8)) < 0).all()
+
+
+@pytest.mark.parametrize("after", range(1, 12, 2))
+def test_unpatch_can_be_repeated_after_ctrl_c(after):
+    stock, ours = pair("llama")
+    ids, lines = tokens(), itertools.count()
+
+    def interrupt(frame, event, argument):
+        if frame.f_code.co_name == "detach" and next(lines) == after:
+            raise KeyboardInterrupt
+        return interrupt
+
+    sys.settrace(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            mt.unpatch(ours)
+    finally:
+        sys.settrace(None)
+    assert_close(ours(ids).logits, stock(ids).logits)
+    mt.unpatch(ours)
+    assert [type(m) for m in ours.modules()] == [type(m) for m in stock.modules()]
+    assert ours_in(lambda: ours(ids)) == ""
+
+
+def test_forward_is_a_method_that_keeps_its_model():
+    stock, ours = pair("llama")
+    ids, forward = tokens(), ours.forward
+    assert_close(forward.__func__(ours, ids).logits, stock(ids).logits)
+    del ours
+    gc.collect()
+    assert_close(forward(ids).logits, stock(ids).logits)
+    assert "rope" in ours_in(lambda: forward(ids))
+
+
+def test_a_wrong_call_raises_as_on_the_stock_model():
+    _, ours = pair("llama")
+    x = torch.ones(64)
+    for call in (lambda m: m(x, x), lambda m: m(x, hidden_states=x), lambda m: m(x, scale=2)):
+        with pytest.raises(TypeError, match="forward"):
+            call(ours.model.norm)
+
+
+def test_the_class_of_a_patched_model_builds_a_stock_one():
+    _, ours = pair("llama")
+    other = copy.deepcopy(type(ours)(ours.config))
+    assert ours_in(lambda: other(tokens())) == ""
+    mt.patch(other)
+    assert "row_losses" in ours_in(lambda: train_step(other, tokens()))
 
 
 def test_saving_and_loading(tmp_path):
@@ -80,11 +137,11 @@ def test_a_loaded_model_stays_patched_through_train_and_eval(tmp_path):
 
 
 @torch.no_grad()
-def test_a_kernel_from_the_hub_gives_way_until_unpatch():
+def test_a_kernel_from_the_hub_does_not_stop_the_fusions_around_it():
     stock, ours = pair("llama")
     ids, layer = tokens("cpu", 1, 1), stock.model.layers[0]
     for module in (layer.input_layernorm, layer.mlp.act_fn):
-        module.forward = types.MethodType(type(module).forward, module)
+        module.forward = types.MethodType(lambda self, x: type(self).forward(self, x), module)
         module._kernel_repo = "a repository"
     theirs = layer.input_layernorm.forward
     mt.patch(stock)
@@ -115,7 +172,9 @@ def test_a_copy_is_patched_and_runs_on_its_own_weights(duplicate):
 
 def test_a_deleted_model_is_freed_at_once():
     _, ours = pair("llama")
-    weight = weakref.ref(ours.model.norm.weight)
+    greedy(ours, input_ids=tokens())
+    gc.collect()  # what transformers' `generate` leaves
+    weight = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)
     gc.disable()
     try:
         del ours
@@ -134,12 +193,31 @@ def test_a_replica_for_data_parallel_runs_on_its_own_weights():
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_from_the_first_use(reentrant, device):
-    stock, ours = pair("qwen3_moe", device)
-    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    ids = tokens(device)
-    assert_close(train_step(ours, ids).loss, train_step(stock, ids).loss)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_checkpointed_layers_are_computed_again_and_save_no_more(family, reentrant, device):
+    stock, ours = pair(family, device)
+    ids = tokens(device, 2, 16)
+    saved, losses = [], []
+    for model in (ours, stock):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        sizes = {}
+
+        def note(tensor, sizes=sizes):
+            storage = tensor.untyped_storage()
+            sizes[storage._cdata] = storage.nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            losses.append(model.train()(ids, labels=ids).loss)
+        saved.append(sum(sizes.values()))
+    assert saved[0] <= saved[1]
+    assert_close(*losses)
+    sum(losses).backward()
     assert_same_gradients(ours, stock)
+    with mt.record_launches() as launches:
+        train_step(ours, ids)
+    # For each of two layers: forward, again, and backward.
+    assert sum(launch.kernel.startswith("rope") for launch in launches) == 6
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
@@ -165,6 +243,51 @@ def test_lora(patch_first, targets, device):
         assert_close(ours(ids[:, :2]).logits, stock(ids[:, :2]).logits)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@torch.no_grad()
+def test_a_merged_adapter_gets_the_decode_kernels(family):
+    stock, ours = pair(family)
+    ids = tokens("cpu", 1, 2)
+    plain = ours_in(lambda: ours(ids))
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock, ours = (peft.get_peft_model(model, config) for model in (stock, ours))
+    stock.load_state_dict(ours.state_dict())
+    adapted = stock(ids).logits
+    assert_close(ours(ids).logits, adapted)
+    assert "NOT in use on 2: q_proj has a LoRA adapter that is not merged" in report_on(ours)
+    ours.merge_adapter()
+    assert_close(ours(ids).logits, adapted)
+    assert "NOT in use" not in report_on(ours)
+    assert ours_in(lambda: ours(ids)) == plain
+    with stock.disable_adapter(), ours.disable_adapter():
+        assert_close(ours(ids).logits, stock(ids).logits)
+        assert ours_in(lambda: ours(ids)) == plain
+    assert_close(ours(ids).logits, adapted)
+
+
+def test_lora_on_experts_leaves_no_classes_behind():
+    ours = peft.get_peft_model(pair("qwen3_moe")[1], peft.LoraConfig(target_modules="all-linear"))
+    patched = next(type(m) for m in ours.modules() if hasattr(m, "gate_up_proj"))
+    for _ in range(2):
+        train_step(ours, tokens())
+    gc.collect()
+    assert patched.__subclasses__() == []
+
+
+@torch.no_grad()
+def test_the_report_names_bitsandbytes(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=config, device_map="cpu"
+    )
+    ids = tokens("cpu", 1, 2)
+    expected = model(ids).logits
+    report = mt.patch(model)
+    assert_close(model(ids).logits, expected)
+    assert "NOT in use on 2: q_proj is a Linear4bit from bitsandbytes" in str(report)
+
+
 def test_gradients_for_each_sample():
     norm, x = torch.nn.RMSNorm(8), torch.randn(3, 8)
     gradients = torch.func.vmap(torch.func.grad(lambda row: norm(row).sum()))
@@ -185,44 +308,12 @@ def test_a_model_with_a_vision_tower():
     mt.patch(model)
     assert greedy(model, **inputs) == expected
     assert "gated_linear" in ours_in(lambda: greedy(model, **inputs))
-
-
-def test_trainer_with_gradient_accumulation(tmp_path):
-    stock, ours = pair("llama")
-    # Unequal counts of labels make the mean of the means wrong.
-    data = [
-        {"input_ids": ids, "labels": ids.masked_fill(torch.arange(12) < row, -100)}
-        for row, ids in enumerate(tokens("cpu", 8, 12))
-    ]
-    arguments = transformers.TrainingArguments(
-        tmp_path,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        max_steps=2,
-        optim="sgd",
-        learning_rate=0.5,
-        save_strategy="no",
-        report_to=[],
-        use_cpu=True,
-        disable_tqdm=True,
-    )
-    got, expected = (
-        transformers.Trainer(model, arguments, train_dataset=data).train().training_loss
-        for model in (ours, stock)
-    )
-    assert got == pytest.approx(expected, rel=1e-5)
-    for parameters in zip(ours.parameters(), stock.parameters(), strict=True):
-        assert_close(*parameters)
-    assert "withholding the logits\n    cpu float32" in str(mt.patch(ours))
-
-
-def compiled(model, graphs):
-    def backend(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    return torch.compile(model, backend=backend, fullgraph=True)
+    ids = tokens()
+    got = train_step(model, ids)
+    mt.unpatch(model)
+    expected = train_step(model, ids)
+    assert_close(got.loss, expected.loss)
+    assert_close(got.logits, expected.logits)
 
 
 @pytest.mark.parametrize("tried", [False, True], ids=["first use", "tried"])
@@ -249,6 +340,14 @@ def test_decoding_compiles_without_a_break(family, device):
     assert len(graphs) == 2 and "metaltile.multi_linear" in graphs[-1]
 
 
+def test_compiled_code_notices_a_replaced_function(monkeypatch):
+    stock, ours = pair("llama", num_hidden_layers=1)
+    ids, call = tokens(), compiled(ours, [])
+    call(ids, use_cache=False)
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, -k))
+    assert_close(call(ids, use_cache=False).logits, stock(ids).logits)
+
+
 def test_ddp_and_fsdp2_match_one_process(tmp_path):
-    done = python("-m", "tests.two_processes", tmp_path / "rendezvous")
-    assert done.stdout.count("matches") == 6
+    done = python("-m", "tests.patching.two_processes", tmp_path / "rendezvous")
+    assert done.stdout.count("matches") == 14

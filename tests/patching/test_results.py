@@ -7,7 +7,7 @@ import torch_metaltile as mt
 from benchmarks.models.cases import decode_step
 from torch_metaltile.tuning import choices
 
-from .models import (
+from ..models import (
     assert_close,
     assert_same_gradients,
     build,
@@ -40,10 +40,11 @@ def test_every_fusion_of_a_family_is_used(family, device):
     greedy(ours, 2, **left_padded(device))
     train_step(ours, tokens(device))
     report = mt.patch(ours)
-    assert all(verdict.used for *_, verdict in report.verdicts())
-    unused = {trial.fuses for trial in report.trials} - {row[1] for row in report.verdicts()}
-    # The other loss ran, and only a shared expert gives its block something to fuse.
-    assert unused == ({"loss", "shared expert's gate"} if family == "qwen3_moe" else {"loss"})
+    rows = report.rows()
+    assert all(verdict.used for row in rows for verdict in row.verdicts.values())
+    assert {reason for row in rows for reason in row.refusals} <= {"it has linear attention"}
+    unused = {row.fuses for row in rows} - {row.fuses for row in rows if row.verdicts}
+    assert unused == {"loss of the logits"}  # the other loss ran
     assert all("DeltaNet" in name for name, _ in report.left)
 
 
@@ -67,6 +68,15 @@ def test_a_16_bit_prompt_on_the_cpu_goes_through_our_linear_ops(family):
     launched = ours_in(lambda: ours(**inputs))
     assert "aten::linear" in launched and "moe_gate_up" not in launched
     assert "aten::linear" not in ours_in(lambda: ours.train()(**inputs))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@torch.no_grad()
+def test_no_router_of_a_16_bit_model_is_near_a_tie(seed):
+    torch.manual_seed(seed)
+    output = build("qwen3_next", dtype=torch.bfloat16)(tokens(length=30), output_router_logits=True)
+    ranked = torch.cat(output.router_logits).float().sort().values
+    assert ranked.diff().min() > 0.05
 
 
 @torch.no_grad()
@@ -139,7 +149,7 @@ def test_launches_a_layer(family, most, device):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "gemma3"])
 def test_autocast(family, device):
-    stock, ours = pair(family, device)
+    stock, ours = pair(family, device, rounded=True)
     ids = tokens(device)
     with torch.autocast(device, torch.bfloat16):
         got, expected = (model(ids, labels=ids) for model in (ours, stock))
@@ -171,20 +181,6 @@ def test_torch_s_own_norm_in_any_model(device):
     mt.patch(model)
     assert_close(model(x), expected)
     assert ours_in(lambda: model(x)).count("rms_norm") == 2
-
-
-def test_logits_are_withheld_only_in_training_with_labels(device):
-    stock, ours = pair("llama", device)
-    ids = tokens(device)
-    expected = stock(ids, labels=ids)
-    assert ours.train()(ids, labels=ids).logits is None
-    assert_close(ours(ids).logits, expected.logits)
-    assert_close(ours(ids, labels=ids, return_dict=False)[1], expected.logits)
-    assert_close(ours.eval()(ids, labels=ids).logits, expected.logits)
-    mt.patch(ours, fused_loss=False)
-    output = ours.train()(ids, labels=ids)
-    assert_close(output.logits, expected.logits)
-    assert_close(output.loss, expected.loss)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -263,31 +259,15 @@ def test_other_kinds_of_hook_fire():
         norm, seen = model.model.layers[0].post_attention_layernorm, []
         for module in (norm, model.lm_head):
             for register in (module.register_forward_pre_hook, module.register_full_backward_hook):
-                with register(lambda module, *_: seen.append(type(module))):
+                with register(lambda module, *_: seen.append(str(type(module)))):
                     train_step(model, ids)
         with torch.nn.modules.module.register_module_forward_hook(
-            lambda module, *_: seen.append(type(module))
+            lambda module, *_: seen.append(str(type(module)))
         ):
             greedy(model.eval(), 2, input_ids=ids)
         return seen
 
     assert calls(ours) == calls(stock)
-
-
-@torch.no_grad()
-def test_changes_after_the_first_use_are_noticed():
-    stock, ours = pair("llama")
-    ids = tokens("cpu", 1, 2)
-    ours(ids)
-    for model in (stock, ours):
-        first, second = model.model.layers
-        torch.nn.utils.parametrize.register_parametrization(
-            first.self_attn.v_proj, "weight", torch.nn.Tanh()
-        )
-        first.mlp.act_fn = torch.nn.ReLU()
-        second.self_attn.o_proj.forward = lambda x: x * 2
-        second.post_attention_layernorm = torch.nn.Identity()
-    assert_close(ours(ids).logits, stock(ids).logits)
 
 
 def test_float64_stays_with_the_original():

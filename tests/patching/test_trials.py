@@ -1,8 +1,6 @@
 """What is recognised, and what happens when a replacement is wrong or slow."""
 
 import functools
-import inspect
-import warnings
 
 import pytest
 import torch
@@ -12,10 +10,12 @@ from transformers.models.llama import modeling_llama
 import torch_metaltile as mt
 from benchmarks.memory import peak_bytes
 from torch_metaltile import timing
-from torch_metaltile.patching import decode, feed_forward, trial
+from torch_metaltile._native import CompilerError
+from torch_metaltile.patching.admit import trial
+from torch_metaltile.patching.run import decode, feed_forward
 
-from .helpers import python
-from .models import (
+from ..helpers import python
+from ..models import (
     COMMON,
     assert_close,
     assert_same_gradients,
@@ -26,19 +26,17 @@ from .models import (
     pair,
     tokens,
     train_step,
+    warnings_of,
 )
-
-
-def warnings_of(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [str(each.message) for each in caught if each.category is mt.PatchWarning]
 
 
 def test_a_look_alike_is_left_and_reported():
     model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**COMMON))
-    report = str(mt.patch(model))
+    with pytest.warns(
+        mt.PatchWarning, match="nothing to fuse in this GraniteForCausalLM"
+    ) as caught:
+        report = str(mt.patch(model))
+    assert len(caught) == 1
     assert "Nothing was patched" in report and "2 x GraniteDecoderLayer: left as it was" in report
     assert ours_in(lambda: model(tokens())) == ""
 
@@ -56,7 +54,7 @@ def test_a_subclass_and_a_replaced_forward_are_left_and_reported():
         report = str(mt.patch(model))
         assert_close(model(ids).logits, expected)
     assert "1 x LlamaRMSNorm: left as it was, since this class from tests" in report
-    assert "1 x LlamaMLP: left as it was, since its forward is already replaced" in report
+    assert "NOT in use on 1: it has its own forward, from torch" in report
 
 
 def test_a_disagreement_goes_back_with_one_warning(monkeypatch, device):
@@ -97,23 +95,36 @@ def test_a_kernel_that_fails_costs_only_its_own_route(rows, monkeypatch):
     assert "gated_linear" not in kernels and kernels.count("linear") == 5
 
 
+@pytest.mark.parametrize("error", [CompilerError, torch.OutOfMemoryError])
+def test_an_error_of_the_machine_is_no_verdict(error, monkeypatch):
+    def failing(gate, up):
+        raise error("not now")
+
+    _, ours = pair("llama")
+    with monkeypatch.context() as patched, pytest.raises(error, match="not now"):
+        patched.setattr(feed_forward, "silu_mul", failing)
+        ours(tokens())
+    assert "gated_Silu" in ours_in(lambda: ours(tokens()))
+
+
+@pytest.mark.parametrize("wrong", ["torch", "ours"])
 @torch.no_grad()
-def test_a_renamed_argument_fails_the_trial(monkeypatch):
-    original = modeling_llama.LlamaAttention.forward
-    name = list(inspect.signature(original).parameters)[4]
+def test_the_cpu_decides_between_us_and_torch_on_mps(wrong, device, monkeypatch):
+    if device != "mps":
+        pytest.skip("is about the mps device; `make verify` runs it on the virtual one")
+    _, ours = pair("llama", device)
+    mlp, x = ours.model.layers[0].mlp, torch.randn(2, 5, 64, device=device)
 
-    def forward(self, hidden_states, position_embeddings, attention_mask, memory=None, **kwargs):
-        kwargs.setdefault(name, memory)
-        return original(self, hidden_states, position_embeddings, attention_mask, **kwargs)
+    class FaultySilu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            y = func(*args, **kwargs or {})
+            return y * 1.5 if func is torch.nn.functional.silu and y.is_mps else y
 
-    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", forward)
-    stock, ours = pair("llama")
-    ids, texts = tokens(), []
-    messages = warnings_of(
-        lambda: texts.extend(m.generate(ids, max_new_tokens=4).tolist() for m in (ours, stock))
-    )
-    assert messages and "rope" not in ours_in(lambda: ours(ids[:, :1]))
-    assert texts[0] == texts[1]
+    if wrong == "ours":
+        monkeypatch.setattr(feed_forward, "silu_mul", lambda *both: mt.silu_mul(*both) * 2)
+    with FaultySilu():
+        assert len(warnings_of(lambda: mlp(x))) == (wrong == "ours")
+        assert ("gated_Silu" in ours_in(lambda: mlp(x))) == (wrong == "torch")
 
 
 @no_failed_trials

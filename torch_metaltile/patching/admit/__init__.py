@@ -1,0 +1,1 @@
+"""Tries each fusion against the original, at its first use in each setting."""

@@ -1,0 +1,38 @@
+"""The circumstances of a call that a verdict holds for."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DEVICES = ("cpu", "cuda", "mps")
+
+
+class Setting(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+    autocast: torch.dtype | None
+    gradients: bool
+    # On the matrix-vector kernels each count of tokens is tried apart. Otherwise this is 0.
+    tokens: int = 0
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.device} {self.dtype}",
+            f"{self.weight_dtype} weights" if self.weight_dtype != self.dtype else "",
+            f"autocast to {self.autocast}" if self.autocast else "",
+            "with gradients" if self.gradients else "",
+            f"{self.tokens} token{'s' * (self.tokens > 1)}" if self.tokens else "",
+        ]
+        return ", ".join(filter(None, parts)).replace("torch.", "")
+
+
+def setting_of(x: Tensor, weight_dtype: torch.dtype) -> Setting:
+    device = x.device
+    autocast = None
+    if torch._C._is_any_autocast_enabled() or x.is_mps:  # the first question leaves out MPS
+        kind = device.type
+        if kind in DEVICES and torch.is_autocast_enabled(kind):
+            autocast = torch.get_autocast_dtype(kind)
+    return Setting(device, x.dtype, weight_dtype, autocast, torch.is_grad_enabled(), 0)

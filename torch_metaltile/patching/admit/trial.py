@@ -1,0 +1,161 @@
+"""Compares a fusion with the original, on a specimen that shares nothing with the model."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ... import machine, timing
+from ...ops.unary import neg
+from ..read.code import Code, code_of
+from .draw import Draw, fill
+from .setting import DEVICES, Setting
+from .specimens import Arguments, Specimen
+
+# Relative RMS difference. In 16 bits it is six epsilons: the original rounds after every step.
+TOLERANCES = {torch.float32: 5e-5, torch.float16: 6 * 2.0**-10, torch.bfloat16: 6 * 2.0**-7}
+
+Forward = Callable[[nn.Module, Tensor, Arguments], object]
+
+
+class Rivals(NamedTuple):
+    ours: Callable[[], object]
+    torch: Callable[[], object]
+
+
+class Fusion(Protocol):
+    """What a trial needs to know of a fusion."""
+
+    fuses: str
+
+    @property
+    def specimen(self) -> Specimen: ...
+
+    def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object: ...
+
+    def rivals(self, module: nn.Module, draw: Draw) -> Rivals | None:
+        """For the matrix-vector kernels: the work on the real weights, and torch's way to do it."""
+
+
+class Verdict(NamedTuple):
+    used: bool
+    reason: str
+
+
+class Disagreement(Exception):
+    pass
+
+
+def ops_take(setting: Setting) -> bool:
+    dtypes = {setting.dtype, setting.weight_dtype}
+    return setting.device.type in DEVICES and dtypes <= TOLERANCES.keys()
+
+
+def must_be_faster(device: torch.device) -> bool:
+    """The matrix-vector kernels are not tuned on Apple GPUs, so there they have to win a race."""
+    return device.type == "mps" and not machine.is_simulated("mps")
+
+
+def raise_earlier_errors(setting: Setting) -> None:
+    """A GPU reports a bad target at our next launch, which must not be one that is on trial."""
+    if setting.device.type != "cpu":
+        with _apart(setting):
+            x = torch.zeros(1, device=setting.device, dtype=setting.dtype)
+            machine.synchronize(str(setting.device))
+            neg(x)
+
+
+def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> Verdict:
+    """Raises if the fusion disagrees or fails. With `rehearse` it also runs on the real weights."""
+    with _apart(setting):
+        verdict = Verdict(True, f"agrees to {_compare(fusion, real, setting):.0e}")
+        # The real shapes may need other kernels than the specimen's, and decide the speed.
+        rivals = fusion.rivals(real, Draw(setting)) if rehearse else None
+        if rivals is None:
+            return verdict
+        if not must_be_faster(setting.device):
+            rivals.ours()
+            return verdict
+        times = timing.race(rivals._asdict(), setting.device.type, rounds=5, seconds=0.004)
+    ours, theirs = times["ours"].median, times["torch"].median
+    figures = f"ours takes {ours * 1e6:.0f} us, torch's route {theirs * 1e6:.0f} us"
+    return Verdict(ours <= theirs, f"{verdict.reason}; {figures}")
+
+
+def _compare(fusion: Fusion, real: nn.Module, setting: Setting) -> float:
+    code, tolerance = code_of(type(real)), _tolerance(setting)
+
+    def theirs(module: nn.Module, x: Tensor, given: Arguments) -> object:
+        return module.forward(x, **given)
+
+    ours = _outcome(fusion, fusion.ours, real, code, setting)
+    expected = _outcome(fusion, theirs, real, code, setting)
+    if _outline(ours) != _outline(expected):
+        raise Disagreement("its results or calls differ in form from the original's")
+    difference = _difference(ours, expected)
+    if not difference <= tolerance and setting.device.type == "mps":
+        # Several of torch's own MPS ops have been wrong, so the CPU decides.
+        on_cpu = setting._replace(device=torch.device("cpu"))
+        difference = _difference(ours, _outcome(fusion, theirs, real, code, on_cpu))
+    if not difference <= tolerance:
+        raise Disagreement(f"differs from the original by {difference:.1e}, over {tolerance:.0e}")
+    return difference
+
+
+def _outcome(
+    fusion: Fusion, forward: Forward, real: nn.Module, code: Code, setting: Setting
+) -> list[object]:
+    """The results of one call, what the stand-ins were given, and the gradients."""
+    with torch.device("meta"):
+        specimen = fusion.specimen.build(real, code)
+    fill(specimen, setting)
+    draw = Draw(setting)
+    x, given = fusion.specimen.example(specimen, code, draw)
+    autocast = setting.autocast
+    with torch.autocast(setting.device.type, autocast, autocast is not None, cache_enabled=False):
+        results = tree_leaves([forward(specimen, x, given), draw.calls])
+    outputs = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
+    if outputs:
+        leaves = [*draw.inputs, *specimen.parameters()]
+        incoming = [draw.normal(*y.shape).to(y.dtype) for y in outputs]
+        results += torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)
+    return [y.detach().cpu() if isinstance(y, Tensor) else y for y in results]
+
+
+@contextlib.contextmanager
+def _apart(setting: Setting) -> Iterator[None]:
+    """Out of sight of the caller's checkpointing, inference mode and dispatch modes."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(setting.gradients),
+        torch.autocast(setting.device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
+def _tolerance(setting: Setting) -> float:
+    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(setting.device.type)
+    products = backend.matmul.fp32_precision if backend else ""
+    reduced = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(products)
+    dtypes = setting.dtype, setting.weight_dtype, setting.autocast, reduced
+    return max(TOLERANCES[dtype] for dtype in dtypes if dtype)
+
+
+def _outline(values: list[object]) -> list[object]:
+    return [(y.dtype, tuple(y.shape)) if isinstance(y, Tensor) else y for y in values]
+
+
+def _difference(ours: list[object], theirs: list[object]) -> float:
+    """The largest relative RMS difference, or NaN."""
+    errors = [
+        (got.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
+        for got, expected in zip(ours, theirs, strict=True)
+        if isinstance(got, Tensor) and isinstance(expected, Tensor)
+    ]
+    return float(torch.stack(errors).max())

@@ -1,0 +1,141 @@
+"""The subclasses that patched modules take on, and how such a module is copied and pickled.
+
+A forward that is set on an instance would hide what transformers wraps around the class's, such as
+checkpointing, and would be no method, which accelerate and TRL rely on.
+"""
+
+import copyreg
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, SupportsIndex
+
+from torch import nn
+
+from .admit.ledger import Ledger
+from .read.blocks import Refusal
+from .read.code import OUR_FORWARD, notice_replaced_code
+from .read.kept import keeping_readings
+from .read.modules import all_must_be_called, forward_is_its_class, own_code
+from .run.route import Patch
+from .run.routes import routes_of
+
+# The attribute that holds a module's `Patch`. Without it, our forward only calls the original.
+PATCH = "_metaltile"
+
+# docs/architecture.md describes the pickle's format.
+FORMAT = 2
+STORED = "torch_metaltile"
+
+
+def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
+    routes = routes_of(module)
+    if not routes:
+        return
+    if not hasattr(module, OUR_FORWARD):
+        module.__class__ = patched_class(module.__class__)  # type: ignore[arg-type]
+    if "forward" in vars(module) and forward_is_its_class(module):
+        del module.forward
+    ledger.modules.add(module)
+    vars(module)[PATCH] = Patch(ledger, routes, fused_loss)
+
+
+def detach(module: nn.Module) -> None:
+    """Each step can be repeated, and leaves a module that works."""
+    vars(module).pop(PATCH, None)
+    # Under a later subclass, such as FSDP2's, ours stays.
+    if OUR_FORWARD in vars(type(module)):
+        if "forward" in vars(module) and forward_is_its_class(module):
+            del module.forward
+        module.__class__ = type(module).__bases__[0]
+
+
+@functools.cache
+def patched_class(base: type[nn.Module]) -> type[nn.Module]:
+    """It has the name of its base, by which transformers, PEFT and accelerate know a module."""
+    forward = _forward_over(base)
+
+    def reduce(self: nn.Module, protocol: SupportsIndex) -> object:
+        if type(self) is not cls:
+            return base.__reduce_ex__(self, protocol)
+        state = self.__getstate__()
+        if patch := state.pop(PATCH, None):
+            state[STORED] = {"shared": patch.ledger, "fused_loss": patch.fused_loss}
+        return rebuild, (FORMAT, base), state
+
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
+        base.__setstate__(self, state)
+        if stored := vars(self).pop(STORED, None):
+            attach(self, stored["shared"], stored["fused_loss"])
+
+    members = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": reduce,
+        "__setstate__": set_state,
+        "forward": forward,
+        OUR_FORWARD: staticmethod(forward),
+    }
+    if hasattr(base, "generate"):
+        members["generate"] = _generate_over(base)
+    cls: type[nn.Module] = type(base)(base.__name__, (base,), members)  # type: ignore[misc]
+    return cls
+
+
+def _forward_over(base: type[nn.Module]) -> Callable[..., object]:
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
+        result = _fused(self, args, kwargs)
+        # Not `super()`: a wrapper may hold on to this function after `unpatch`.
+        return base.forward(self, *args, **kwargs) if result is None else result
+
+    # Without `__wrapped__`, which accelerate would follow past us when it takes its wrappers off.
+    functools.update_wrapper(forward, base.forward, updated=())
+    del vars(forward)["__wrapped__"]
+    vars(forward)["__signature__"] = inspect.signature(base.forward)
+    # torch.compile limits how often it compiles one code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()
+    return forward
+
+
+def _generate_over(base: Any) -> Callable[..., object]:
+    signature = inspect.signature(base.generate)
+
+    @functools.wraps(base.generate)
+    def generate(self: nn.Module, *args: object, **kwargs: object) -> object:
+        with keeping_readings(self, signature.bind_partial(self, *args).arguments | kwargs):
+            return base.generate(self, *args, **kwargs)
+
+    return generate
+
+
+def _fused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    patch: Patch | None = module.__dict__.get(PATCH)
+    if patch is None or all_must_be_called():
+        return None
+    notice_replaced_code()
+    try:
+        code = own_code(module, "it")
+    except Refusal:
+        return None
+    given = dict(zip(code.parameters, args, strict=False), **kwargs)
+    if len(given) != len(args) + len(kwargs):
+        return None  # for the original to say what is wrong with the call
+    return patch.routes[0].call(patch, module, code, given)
+
+
+def rebuild(version: int, cls: type[nn.Module] | None = None) -> nn.Module | Ledger:
+    """All that a pickle names of this package: an empty patched module, or what its modules share.
+
+    Verdicts are not stored, since a pickle may be loaded on another machine.
+    """
+    if version != FORMAT:
+        raise RuntimeError(
+            f"this patched model was pickled in format {version}, and this version of "
+            f"torch_metaltile reads formats up to {FORMAT}; upgrade it"
+        )
+    return Ledger() if cls is None else object.__new__(patched_class(cls))  # type: ignore[arg-type]
+
+
+rebuild.__module__, rebuild.__qualname__ = "torch_metaltile", "_rebuild"
+copyreg.pickle(Ledger, lambda _: (rebuild, (FORMAT,)))  # type: ignore[arg-type,return-value]

@@ -1,0 +1,89 @@
+"""What a module computes, as far as the fused ops need to know."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...ops.linear import Activation
+from ...ops.norm import Rounding
+from .architectures import Architecture
+
+
+class Refusal(Exception):
+    """A module has to run its own code. The message is the reason, for the report."""
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    weight_offset: float
+    rounding: Rounding
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Heads(NamedTuple):
+    """The part of attention that lies between its projections."""
+
+    architecture: Architecture
+    head_dim: int
+    layer_idx: int
+    scaling: float
+    # Whether there is a q_norm and a k_norm, and both of them if one launch can stand for them.
+    normed: bool
+    norms: tuple[Norm, Norm] | None
+    # The name of the forward's argument, and whether `update` is given the other arguments.
+    cache_name: str
+    cache_takes_kwargs: bool
+    # From transformers' attention interface, and whether that is its own SDPA.
+    function: Callable[..., tuple[Tensor, Tensor | None]]
+    is_sdpa: bool
+
+
+class Attention(NamedTuple):
+    q: Projection
+    k: Projection
+    v: Projection
+    heads: Heads
+    out: Projection
+
+
+class MLP(NamedTuple):
+    gate: Tensor
+    up: Tensor
+    activation: Activation
+    down: Projection
+
+
+class Experts(NamedTuple):
+    gate_up: Tensor
+    activation: Activation
+    down: Tensor
+
+
+class SharedExpert(NamedTuple):
+    mlp: MLP
+    gate: Tensor
+
+
+class Mixture(NamedTuple):
+    router: Tensor
+    top_k: int
+    renormalize: bool
+    experts: Experts
+    shared: SharedExpert | None
+
+
+class Layer(NamedTuple):
+    """Which of a decoder layer's modules run. Each is read apart, or else called."""
+
+    architecture: Architecture
+    cache_name: str
+    # The name of the norm before the feed-forward block.
+    second_norm: str
+    # Each branch is also normalised before it joins the residual.
+    sandwich: bool

@@ -1,0 +1,238 @@
+"""The Python code that a fusion would skip, and whether all of it is the library's own.
+
+A trial shows only that a fusion agrees with the code on one input. Anyone else's code may read
+attributes, count calls or differ elsewhere, so it is never skipped.
+"""
+
+import inspect
+import itertools
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, SimpleNamespace
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ..tracing import run_while_tracing
+from .architectures import Architecture, architecture_of
+
+# A class that `patch` made has this attribute, which holds the forward that it was given.
+OUR_FORWARD = "_metaltile_forward"
+
+# The packages that may wrap a library's functions.
+_LIBRARIES = {
+    "transformers": ("transformers", "kernels"),
+    "torch": ("torch",),
+    "peft": ("peft", "contextlib"),
+}
+# A fusion looks this one up and calls it, as the original does.
+_NEVER_SKIPPED = "eager_attention_forward"
+# The experts' interface calls this method, although their forward does not name it.
+_CALLED_BY_INTERFACE = "_apply_gate"
+
+
+class Watch(NamedTuple):
+    holder: object
+    name: str
+    value: object
+
+
+@dataclass(frozen=True)
+class Code:
+    """What calling a function, or a module of some class, ran when it was last looked at."""
+
+    # The class without the subclasses of `patch` and FSDP2.
+    stock: type
+    architecture: Architecture | None
+    # Why the code may not be skipped, or None.
+    refusal: str | None
+    # The forward's positional parameters after `self`, and the attributes, globals and keywords
+    # that it names.
+    parameters: tuple[str, ...]
+    names: frozenset[str]
+    # The methods that the forward calls, which an instance could override.
+    methods: tuple[str, ...]
+    watches: tuple[Watch, ...]
+
+
+class _Known:
+    """The code of every class and function met so far, with all their watches in three columns."""
+
+    def __init__(self) -> None:
+        self.codes: dict[object, Code] = {}
+        self.holders: list[object] = []
+        self.names: list[str] = []
+        self.values: list[object] = []
+        self.lock = threading.Lock()
+
+    def add(self, subject: object, code: Code) -> None:
+        with self.lock:
+            for holder, name, value in code.watches:
+                if (holder, name) not in zip(self.holders, self.names, strict=True):
+                    self.holders.append(holder)
+                    self.names.append(name)
+                    self.values.append(value)
+            self.codes[subject] = code
+
+
+# It is replaced when any code is, and a verdict holds only until then.
+known = _Known()
+# The same for Dynamo, which would guard on the size of a dict.
+_traced = SimpleNamespace()
+
+
+def notice_replaced_code() -> None:
+    """Call it before each reading. It runs for every module in every step, so its loop is in C."""
+    global known
+    if not is_dynamo_compiling():
+        present = map(getattr, known.holders, known.names, itertools.repeat(None))
+        if not all(map(operator.is_, present, known.values)):
+            known = _Known()
+
+
+def code_of(subject: Callable[..., object]) -> Code:
+    """Of a module's class, or of a function."""
+    if is_dynamo_compiling():
+        traced: Code = getattr(_traced, _share_with_tracer(subject))
+        # Looking has Dynamo guard the compiled code by each watch.
+        all(getattr(holder, name) is value for holder, name, value in traced.watches)
+        return traced
+    code = known.codes.get(subject)
+    if code is not None:
+        return code
+    if isinstance(subject, type) and hasattr(stock_class(subject), OUR_FORWARD):
+        # Never kept: a parametrisation, which PEFT may add at each call, makes a new class.
+        reason = f"its class has been changed to {subject.__name__}"
+        return Code(subject, None, reason, (), frozenset(), (), ())
+    known.add(subject, code := _inspect(subject))
+    return code
+
+
+@run_while_tracing
+def _share_with_tracer(subject: Callable[..., object]) -> str:
+    notice_replaced_code()
+    name = f"code_{id(subject)}"
+    setattr(_traced, name, code_of(subject))
+    return name
+
+
+def stock_class(cls: type) -> type:
+    """FSDP2 derives a class from its mixin and the module's own, and adds no arithmetic."""
+    mixin = cls.__bases__[0]
+    sharded = mixin.__name__ == "FSDPModule" and mixin.__module__.startswith("torch.distributed.")
+    return stock_class(cls.__bases__[-1]) if sharded or OUR_FORWARD in vars(cls) else cls
+
+
+def author_of(function: object) -> str:
+    """The module that a callable comes from. `functools.wraps` cannot disguise it."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType):
+        owner = function if isinstance(function, type | BuiltinFunctionType) else type(function)
+        return owner.__module__ or "torch"
+    source = function.__globals__.get("__file__") or ""
+    if PurePath(function.__code__.co_filename).stem != PurePath(source).stem:
+        return function.__code__.co_filename
+    return str(function.__globals__["__name__"])
+
+
+def wrappers_of(function: object) -> Iterator[object]:
+    """The function, then what it wraps, and so on."""
+    while function is not None:
+        function = getattr(function, "__func__", function)
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+class _Inspection:
+    """Follows a function through the helpers that it names, and watches each."""
+
+    def __init__(self, library: str, cls: type | None) -> None:
+        self.packages = _LIBRARIES.get(library, ())
+        self.cls = cls
+        self.watches: dict[tuple[object, str], object] = {}
+        self.methods: list[str] = []
+        self.refusal: str | None = None
+
+    def own(self, function: object, name: str, packages: tuple[str, ...]) -> FunctionType | None:
+        """The function under its decorators, if it and they are all from those packages."""
+        if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
+            # The `kernels` package turns a function that the Hub can replace into a module.
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        for layer in wrappers_of(function):
+            if layer is getattr(self.cls, OUR_FORWARD, None):
+                return None
+            author = author_of(layer)
+            if author.partition(".")[0] not in packages and not hasattr(layer, "cache_info"):
+                self.refusal = self.refusal or f"{name} is replaced, by {author}"
+                return None
+        return layer if function is not None and isinstance(layer, FunctionType) else None
+
+    def watch(self, holder: object, name: str) -> FunctionType | None:
+        if (holder, name) in self.watches:
+            return None
+        value = self.watches[holder, name] = getattr(holder, name)
+        label = f"{holder.__name__}.{name}" if isinstance(holder, type) else name
+        also_torch = holder is F or name == "__call__"
+        return self.own(value, label, self.packages + ("torch",) * also_torch)
+
+    def follow(self, function: FunctionType | None) -> None:
+        if function is None:
+            return
+        home = sys.modules[function.__globals__["__name__"]]
+        names = _names_in(function.__code__)
+        for name in sorted(names - {_NEVER_SKIPPED}):
+            value = getattr(home, name, None)
+            if callable(value) and not isinstance(value, type) and not hasattr(value, "cache_info"):
+                helper = self.watch(home, name)
+                if helper is not None and helper.__globals__ is function.__globals__:
+                    self.follow(helper)
+            if names & {"F", "functional"} and name != "torch" and callable(getattr(F, name, None)):
+                self.watch(F, name)
+            self.follow_method(name)
+
+    def follow_method(self, name: str) -> None:
+        if callable(getattr(self.cls, name, None)) and not hasattr(nn.Module, name):
+            self.methods.append(name)
+            self.follow(self.watch(self.cls, name))
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _inspect(subject: Callable[..., object]) -> Code:
+    if isinstance(subject, type):
+        stock = stock_class(subject)
+        inspection = _Inspection(stock.__module__.partition(".")[0], subject)
+        function = inspection.watch(stock, "forward")
+        inspection.watch(subject, "forward")
+        inspection.watch(subject, "__call__")
+        inspection.follow_method(_CALLED_BY_INTERFACE)
+    else:
+        stock, inspection = type(subject), _Inspection("transformers", None)
+        name = getattr(subject, "__name__", "its function")
+        function = inspection.own(subject, name, inspection.packages)
+    inspection.follow(function)
+    parameters: tuple[str, ...] = ()
+    names: frozenset[str] = frozenset()
+    if function is not None:
+        code = function.__code__
+        parameters = code.co_varnames[1 : code.co_argcount]
+        keywords = (each for each in code.co_consts if isinstance(each, tuple))
+        names = _names_in(code).union(*keywords)
+    return Code(
+        stock,
+        architecture_of(stock),
+        inspection.refusal,
+        parameters,
+        names,
+        tuple(dict.fromkeys(inspection.methods)),
+        tuple(Watch(holder, name, value) for (holder, name), value in inspection.watches.items()),
+    )

@@ -1,0 +1,47 @@
+"""Keeps readings from one step of `generate` to the next, where they are a fifth of the Python.
+
+Readings hold weights, so none is kept once `generate` has returned.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .modules import has_hook
+
+T = TypeVar("T")
+
+# The arguments of `generate` that run the caller's code between steps, which may change the model.
+_CALLBACKS = (
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "custom_generate",
+)
+
+_kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept readings", default=None)
+
+
+@contextlib.contextmanager
+def keeping_readings(model: nn.Module, arguments: Mapping[str, object]) -> Iterator[None]:
+    """For one call of `generate`. Nothing is kept if a callback or hook could change the model."""
+    may_change = any(map(arguments.get, _CALLBACKS)) or any(map(has_hook, model.modules()))
+    token = _kept.set(None if may_change else {})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def kept(key: Hashable, read: Callable[[], T]) -> T:
+    """What `read` returns, or returned earlier in this call of `generate`."""
+    readings = None if is_dynamo_compiling() else _kept.get()
+    if readings is None:
+        return read()
+    if key not in readings:
+        readings[key] = read()
+    return readings[key]

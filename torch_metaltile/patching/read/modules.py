@@ -1,0 +1,134 @@
+"""Whether calling a module would run anything besides the code that we know."""
+
+from collections.abc import Mapping
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from .blocks import Refusal
+from .code import Code, author_of, code_of
+
+_RECORDERS = "transformers.utils.output_capturing"
+_LORA = "peft.tuners.lora.layer"
+
+
+def all_must_be_called() -> bool:
+    """Under `torch.func`'s transforms, and while every module is hooked."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def own_code(module: nn.Module, name: str) -> Code:
+    """The code of a module whose class's forward is being called, if that may be skipped."""
+    code = code_of(type(module))
+    if code.refusal is not None:
+        raise Refusal(code.refusal)
+    for method in code.methods:
+        if method in module.__dict__:
+            raise Refusal(f"{name} has its own {method}")
+    return code
+
+
+def bypass(parent: nn.Module, name: str, origin: str | None) -> tuple[nn.Module, Code]:
+    """A submodule that may go uncalled, from under its LoRA adapters while those add nothing.
+
+    Its class must be from the Python module `origin`, if that is given: the trials cover no other.
+    """
+    module = parent._modules.get(name)
+    if module is None or name in parent.__dict__:
+        raise Refusal(f"{name} is no submodule")
+    state, source = module.__dict__, type(module).__module__
+    adapted = source == _LORA and type(module).__name__ in ("Linear", "ParamWrapper")
+    # With both set, PEFT takes the adapter out again at the next call.
+    if adapted and module.merged == module.disable_adapters:
+        raise Refusal(f"{name} has a LoRA adapter that is not merged")
+    if source != origin and origin is not None and not adapted:
+        raise unexpected(module, name)
+    if not is_bare(state):
+        _require_harmless(module, name)
+    code = own_code(module, name)
+    if not adapted:
+        return module, code
+    try:
+        return bypass(module, "base_layer", origin)
+    except Refusal as refusal:
+        raise Refusal(refusal.args[0].replace("base_layer", name)) from None
+
+
+def is_bare(state: Mapping[str, object]) -> bool:
+    """Whether the module with this `__dict__` has no hook, and no forward of its own."""
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+    )
+
+
+def has_hook(module: nn.Module) -> bool:
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return bool(module._forward_hooks) and not _only_idle_recorders(module)
+
+
+def _require_harmless(module: nn.Module, name: str) -> None:
+    if has_hook(module):
+        raise Refusal(f"{name} has a hook")
+    if "forward" in module.__dict__ and not forward_is_its_class(module) and not from_hub(module):
+        raise Refusal(f"{name} has its own forward, from {author_of(module.forward)}")
+
+
+def has_experts(layer: nn.Module) -> bool:
+    mlp = layer._modules.get("mlp")
+    return mlp is not None and "experts" in mlp._modules
+
+
+def unexpected(module: nn.Module, name: str) -> Refusal:
+    return Refusal(f"{name} is a {type(module).__name__} from {type(module).__module__}")
+
+
+def parameter(module: nn.Module, name: str, own_name: str = "weight") -> Tensor:
+    """Unless it is sharded, quantised, sparse or computed."""
+    value = module._parameters.get(own_name)
+    if value is None:
+        raise Refusal(f"the {own_name} of {name} is not one of its parameters")
+    # While FSDP or `functional_call` is at work, a parameter may be a mere tensor.
+    if type(value) is not nn.Parameter and type(value) is not Tensor:
+        raise Refusal(f"the {own_name} of {name} is a {type(value).__name__}")
+    if value.layout is not torch.strided:
+        raise Refusal(f"the {own_name} of {name} is sparse")
+    return value
+
+
+def forward_is_its_class(module: nn.Module) -> bool:
+    """Accelerate undoes a wrapper by setting the bound method on the instance."""
+    forward = module.forward
+    if type(forward) is not MethodType or forward.__self__ is not module:
+        return False
+    stock: type[nn.Module] = code_of(type(module)).stock
+    return forward.__func__ is type(module).forward or forward.__func__ is stock.forward
+
+
+def from_hub(module: nn.Module) -> bool:
+    """A kernel that transformers took from the Hub computes what the class's forward does."""
+    return "_kernel_repo" in module.__dict__ and type(module.forward) is MethodType
+
+
+def _only_idle_recorders(module: nn.Module) -> bool:
+    """Transformers leaves its recording hooks behind after one `output_hidden_states`."""
+    if torch.compiler.is_compiling() or any(
+        getattr(hook, "__module__", None) != _RECORDERS for hook in module._forward_hooks.values()
+    ):
+        return False
+    from transformers.utils import output_capturing
+
+    collector = getattr(output_capturing, "_active_collector", None)
+    return collector is not None and not collector.get()

@@ -1,0 +1,1 @@
+"""Runs blocks on the fused ops, in place of their modules' own code."""

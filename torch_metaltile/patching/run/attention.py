@@ -1,0 +1,131 @@
+"""The attention block."""
+
+from typing import cast
+
+from torch import Tensor, nn
+
+from ...ops.attention import attention, auto_takes_kernel
+from ...ops.gate import sigmoid_mul
+from ...ops.rope import qk_norm_rope, rope
+from ..admit import specimens
+from ..admit.specimens import Arguments
+from ..read import attention as read
+from ..read.blocks import Heads
+from ..read.code import Code
+from .route import Route, part
+
+# Keywords with which an attention function computes something else than plain attention.
+_EXTRAS = ("softcap", "position_bias", "s_aux")
+
+
+def is_usual_call(cache_name: str, x: Tensor, given: Arguments) -> bool:
+    """Not one without positions, or with the cache under its other name."""
+    rotation = given.get("position_embeddings")
+    return (
+        x.dim() == 3
+        and read.CACHE_NAMES[cache_name == read.CACHE_NAMES[0]] not in given
+        and rotation is not None
+        and rotation[0].dim() == 3
+    )
+
+
+def between_projections(
+    module: nn.Module, block: Heads, q: Tensor, k: Tensor, v: Tensor, given: Arguments
+) -> tuple[Tensor, Tensor | None]:
+    """From the results of q_proj, k_proj and v_proj to the input of o_proj. Uses up `given`."""
+    B, T, _ = q.shape
+    D = block.head_dim
+    gate = None
+    if block.architecture.output_gate:
+        q, gate = q.view(B, T, -1, 2 * D).chunk(2, -1)
+        q = q.transpose(1, 2)
+    else:
+        q = _heads(q, B, T, D)
+    cos, sin = given.pop("position_embeddings")
+    q, k = _rotate(module, block, q, _heads(k, B, T, D), cos, sin)
+    v = _heads(v, B, T, D)
+    mask, cache = given.pop("attention_mask", None), given.pop(block.cache_name, None)
+    if cache is not None and block.cache_takes_kwargs:
+        k, v = cache.update(k, v, block.layer_idx, kwargs=given)
+    elif cache is not None:
+        k, v = cache.update(k, v, block.layer_idx)
+    y, weights = _attend(cast(read.AttentionModule, module), block, q, k, v, mask, given)
+    if gate is not None:
+        y = sigmoid_mul(y.reshape(gate.shape), gate)
+    return y.reshape(B, T, -1), weights
+
+
+def _heads(x: Tensor, B: int, T: int, D: int) -> Tensor:
+    return x.view(B, -1, 1, D) if T == 1 else x.view(B, T, -1, D).transpose(1, 2)
+
+
+def _rotate(
+    module: nn.Module, block: Heads, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    if not block.normed:
+        return rope(q, k, cos, sin)
+    if block.norms is not None:
+        (q_weight, eps, offset, rounding), k_norm = block.norms
+        return qk_norm_rope(
+            q, k, q_weight, k_norm.weight, cos, sin, eps, weight_offset=offset, rounding=rounding
+        )
+    # A hook sees the layout that the original gives its norms.
+    for_q, for_k = part(module, "q_norm"), part(module, "k_norm")
+    if block.architecture.norms_heads_first:
+        return rope(for_q(q), for_k(k), cos, sin)
+    q, k = for_q(q.transpose(1, 2)), for_k(k.transpose(1, 2))
+    return rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+
+def _attend(
+    module: read.AttentionModule,
+    block: Heads,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kwargs: Arguments,
+) -> tuple[Tensor, Tensor | None]:
+    """From `[B, heads, T, D]` to `[B, T, heads, D]`, and the weights if there are any."""
+    dropout = module.attention_dropout if module.training else 0.0
+    if q.shape[2] > 1 and block.is_sdpa and not dropout:
+        # As in transformers' SDPA, a mask already holds causality, padding and any window.
+        asked = kwargs.get("is_causal")
+        causal = mask is None and bool(module.is_causal if asked is None else asked)
+        if (
+            auto_takes_kernel(q, k, v, mask, causal)
+            and all(kwargs.get(name) is None for name in _EXTRAS)
+            and read.is_own_sdpa(block)
+        ):
+            y = attention(q, k, v, mask, is_causal=causal, scale=block.scaling)
+            return y.transpose(1, 2), None
+    window = block.architecture.window
+    if window is not None:
+        owner = module if window == "module" else module.config
+        kwargs = {"sliding_window": getattr(owner, "sliding_window", None), **kwargs}
+    return block.function(module, q, k, v, mask, dropout=dropout, scaling=block.scaling, **kwargs)
+
+
+class AttentionRoute(Route[Heads]):
+    fuses = "RoPE, with any QK-norm and output gate"
+    specimen = specimens.Attention()
+
+    def read(self, module: nn.Module, code: Code) -> Heads:
+        return read.heads(module, code, "it")
+
+    def suits(self, module: nn.Module, block: Heads, x: Tensor, given: Arguments) -> bool:
+        return is_usual_call(block.cache_name, x, given)
+
+    def run(
+        self, module: nn.Module, block: Heads, x: Tensor, given: Arguments
+    ) -> tuple[Tensor, Tensor | None]:
+        # Not kept in variables here, so that q and k are freed once they are rotated.
+        y, weights = between_projections(
+            module,
+            block,
+            part(module, "q_proj")(x),
+            part(module, "k_proj")(x),
+            part(module, "v_proj")(x),
+            given,
+        )
+        return part(module, "o_proj")(y.contiguous()), weights

@@ -1,0 +1,72 @@
+"""The two halves of a layer on the linear ops, which take in the norm and the residual add."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ...ops.linear import gated_linear, linear, multi_linear
+from ...ops.moe import moe_down, moe_gate_up, moe_route
+from ..admit.specimens import Arguments
+from ..read.blocks import MLP, Attention, Mixture, Norm
+from .attention import between_projections
+from .norms import normalised
+from .route import is_prompt
+
+
+class AttentionHalf(NamedTuple):
+    norm: Norm
+    attention: Attention
+
+
+class FeedForwardHalf(NamedTuple):
+    norm: Norm
+    block: MLP | Mixture
+
+
+def _input(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A product's input and norm weight. A prompt is normalised first, with the norm's rounding."""
+    return (normalised(norm, x), None) if is_prompt(x) else (x, norm.weight)
+
+
+def attention(
+    module: nn.Module, half: AttentionHalf, x: Tensor, residual: Tensor | None, given: Arguments
+) -> Tensor:
+    norm, (q, k, v, heads, out) = half
+    x, weight = _input(norm, x)
+    biases = None if q.bias is None else [q.bias, k.bias, v.bias]
+    matrices = [q.weight, k.weight, v.weight]
+    query, key, value = multi_linear(
+        x, matrices, biases, weight, norm.eps, weight_offset=norm.weight_offset
+    )
+    y, _ = between_projections(module, heads, query, key, value, given)
+    return linear(y, out.weight, out.bias, residual)
+
+
+def feed_forward(half: FeedForwardHalf, x: Tensor, residual: Tensor | None) -> Tensor:
+    norm, block = half
+    if isinstance(block, Mixture):
+        return _mixture(norm, block, x, residual)
+    x, weight = _input(norm, x)
+    return linear(_gated(block, x, weight, norm), block.down.weight, block.down.bias, residual)
+
+
+def _gated(block: MLP, x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
+    gate, up, activation, _ = block
+    offset = norm.weight_offset
+    return gated_linear(x, gate, up, weight, norm.eps, weight_offset=offset, activation=activation)
+
+
+def _mixture(norm: Norm, block: Mixture, x: Tensor, residual: Tensor | None) -> Tensor:
+    weight, eps, offset, _ = norm
+    (gate_up, activation, down), shared = block.experts, block.shared
+    rows = x.reshape(-1, x.shape[-1])
+    scorers = [block.router] if shared is None else [block.router, shared.gate]
+    scores = multi_linear(rows, scorers, None, weight, eps, weight_offset=offset)
+    weights, ids = moe_route(scores[0], block.top_k, renormalize=block.renormalize)
+    y = moe_gate_up(rows, gate_up, ids, weight, eps, weight_offset=offset, activation=activation)
+    base = None if residual is None else rows if residual is x else residual.reshape(rows.shape)
+    if shared is None:
+        return moe_down(y, down, ids, weights, base).view_as(x)
+    extra = _gated(shared.mlp, rows, weight, norm)
+    shared_down = shared.mlp.down.weight
+    return moe_down(y, down, ids, weights, base, extra, shared_down, scores[1]).view_as(x)

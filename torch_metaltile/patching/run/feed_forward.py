@@ -1,0 +1,115 @@
+"""The gated MLP and the mixture of experts, for any number of tokens and with gradients."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.integrations import moe
+
+from ...ops import product
+from ...ops.fma import sigmoid_scalar_fma
+from ...ops.gate import gelu_mul, silu_mul
+from ...ops.linear import Activation
+from ...ops.moe import moe_combine
+from ..admit import specimens
+from ..admit.specimens import Arguments
+from ..read import feed_forward as read
+from ..read.blocks import Experts, Refusal
+from ..read.code import Code
+from ..read.leaves import matrix
+from .route import Route, part
+
+
+def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation == "silu":
+        return silu_mul(gate, up)
+    return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh")
+
+
+def _down(gate: Tensor, up: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+    return product(_gated(gate, up, activation), weight)
+
+
+def _trained_down_weight(module: nn.Module) -> Tensor | None:
+    try:
+        weight = matrix(module, "down_proj")
+    except Refusal:
+        return None
+    return weight if weight.requires_grad else None
+
+
+class MLPRoute(Route[Activation]):
+    fuses = "gated activation"
+    specimen = specimens.MLP()
+
+    def read(self, module: nn.Module, code: Code) -> Activation:
+        return read.activation(module)
+
+    def run(self, module: nn.Module, block: Activation, x: Tensor, given: Arguments) -> Tensor:
+        gate, up = part(module, "gate_proj")(x), part(module, "up_proj")(x)
+        # A compiler decides for itself what to keep.
+        training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        weight = _trained_down_weight(module) if training else None
+        if weight is None:
+            hidden = _gated(gate, up, block)
+            del gate, up  # before the next product allocates
+            return part(module, "down_proj")(hidden)
+        # The weight's gradient needs the activation, which is quick to compute again.
+        return checkpoint(
+            _down, gate, up, weight, block, use_reentrant=False, preserve_rng_state=False
+        )
+
+
+class ExpertsRoute(Route[Experts]):
+    fuses = "gated activation and expert combine"
+    when = "calls for which transformers would use grouped products"
+    specimen = specimens.Experts()
+
+    def read(self, module: nn.Module, code: Code) -> Experts:
+        chosen = cast(read.ExpertsModule, module).config._experts_implementation
+        if chosen not in ("auto", "grouped_mm"):
+            raise Refusal(f"the model's experts_implementation is {chosen}")
+        # Before transformers 5.27 expert parallelism shows only as hooks.
+        if module._forward_pre_hooks:
+            raise Refusal("it has a hook")
+        return read.experts(module, "it")
+
+    def suits(self, module: nn.Module, block: Experts, x: Tensor, given: Arguments) -> bool:
+        if len(given) != 2 or x.numel() == 0:
+            return False
+        return (
+            cast(read.ExpertsModule, module).config._experts_implementation == "grouped_mm"
+            or moe.get_best_experts_implementation(module, x, given["top_k_index"]) == "grouped_mm"
+        )
+
+    def run(self, module: nn.Module, block: Experts, x: Tensor, given: Arguments) -> Tensor:
+        chosen, weights = given["top_k_index"], given["top_k_weights"]
+        # On MPS, torch's sort of int64 has been wrong, and its `index_copy_` very slow.
+        ids, order = chosen.flatten().int().sort()
+        experts = torch.arange(block.gate_up.shape[0], device=x.device, dtype=torch.int32)
+        ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
+        y = moe._grouped_linear(x[order // chosen.shape[1]], block.gate_up, ends)
+        gate, up = y.chunk(2, -1)
+        y = _gated(gate, up, block.activation)
+        del gate, up  # or the peak would be above the original's
+        y = moe._grouped_linear(y, block.down, ends)
+        y = torch.empty_like(y).index_put_((order,), y)
+        return moe_combine(y.view(*chosen.shape, x.shape[1]), weights).to(x.dtype)
+
+
+class SharedExpertRoute(Route[nn.Module]):
+    fuses = "shared expert's gate"
+    specimen = specimens.Specimen()
+
+    def read(self, module: nn.Module, code: Code) -> nn.Module:
+        """All of its parts are called, so there is nothing to read."""
+        return module
+
+    def run(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> Tensor:
+        rows = x.view(-1, x.shape[-1])
+        shared = part(module, "shared_expert")(rows)
+        _, weights, ids = part(module, "gate")(rows)
+        routed = part(module, "experts")(rows, ids, weights)
+        gate = part(module, "shared_expert_gate")(rows)
+        return sigmoid_scalar_fma(gate, shared, routed).view(x.shape)

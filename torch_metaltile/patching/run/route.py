@@ -1,0 +1,95 @@
+"""A route: one way to fuse one kind of module."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.linear import MOST_TOKENS
+from ..admit.draw import Draw
+from ..admit.ledger import Ledger
+from ..admit.setting import Setting, setting_of
+from ..admit.specimens import Arguments, Specimen
+from ..admit.trial import Rivals
+from ..read.blocks import Refusal
+from ..read.code import Code
+from ..read.modules import own_code
+
+Block = TypeVar("Block")
+
+WHEN_DECODING = f"calls of up to {MOST_TOKENS} tokens, with gradients and autocast off"
+
+
+class Patch(NamedTuple):
+    """All that a patched module holds. Its forward is the `call` of its first route."""
+
+    ledger: Ledger
+    routes: "Routes"
+    fused_loss: bool
+
+
+class Route(Generic[Block]):
+    """A subclass says how to `read` a module, which calls `suit` it, and how to `run` them."""
+
+    fuses: str
+    # Which calls it is for, if not all.
+    when = ""
+    specimen: Specimen
+
+    def read(self, module: nn.Module, code: Code) -> Block:
+        """Raises `Refusal`, and changes nothing."""
+        raise NotImplementedError
+
+    def suits(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> bool:
+        return not given
+
+    def weight_dtype(self, block: Block, x: Tensor) -> torch.dtype:
+        return x.dtype
+
+    def run(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> object:
+        raise NotImplementedError
+
+    def try_read(self, module: nn.Module, code: Code) -> Block | None:
+        try:
+            return self.read(module, code)
+        except Refusal:
+            return None
+
+    def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
+        """The result, or None to leave this call to the original."""
+        x = given.pop(code.parameters[0], None)
+        block = self.try_read(module, code) if type(x) is Tensor else None
+        if block is None or not self.suits(module, block, x, given):
+            return None
+        setting = setting_of(x, self.weight_dtype(block, x))
+        admitted = patch.ledger.admits(self, module, code.stock, setting)
+        return self.run(module, block, x, given) if admitted else None
+
+    def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object:
+        return self.run(module, self.read(module, own_code(module, "it")), x, given)
+
+    def rivals(self, module: nn.Module, draw: Draw) -> Rivals | None:
+        return None
+
+
+Routes = tuple[Route[Any], ...]
+
+# `part(module, name)` is a submodule that gets called, whatever has been put in its place.
+part: Callable[[nn.Module, str], Callable[..., Any]] = getattr
+
+
+def is_prompt(x: Tensor) -> bool:
+    return x.numel() > MOST_TOKENS * x.shape[-1]
+
+
+def decode_setting(module: nn.Module, x: Tensor, setting: Setting) -> Setting | None:
+    """None unless our linear ops are for this call. For a few tokens it has their count."""
+    if setting.gradients or setting.autocast is not None or x.numel() == 0:
+        return None
+    if is_prompt(x):
+        # On many CPUs they take a 16-bit prompt several times as fast as torch does.
+        return setting if x.is_cpu and x.dtype.itemsize == 2 and not module.training else None
+    # A compiler's count may be a symbol.
+    tokens = 1 if torch.compiler.is_compiling() else x.numel() // x.shape[-1]
+    return Setting(setting.device, setting.dtype, setting.weight_dtype, None, False, tokens)
