@@ -84,7 +84,11 @@ class Logits(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: torch._ops.OpOverload, types: object, args: Sequence[Any], kwargs: dict | None = None
+        cls,
+        func: torch._ops.OpOverload,
+        types: object,
+        args: Sequence[Any],
+        kwargs: dict | None = None,
     ) -> object:
         kwargs = kwargs or {}
         if func in (aten._to_copy.default, aten.clone.default) and args[0]._computed is None:
