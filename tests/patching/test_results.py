@@ -204,6 +204,14 @@ def test_a_loss_function_of_the_user_s_is_kept():
     assert output.loss == output.logits.sum()
 
 
+def test_an_expert_without_tokens(device):
+    stock, ours = pair("qwen3_moe", device, num_experts=32)
+    ids = tokens(device, 1, 3)
+    assert "moe_combine" in ours_in(lambda: ours(ids))
+    assert_close(train_step(ours, ids).loss, train_step(stock, ids).loss)
+    assert_same_gradients(ours, stock)
+
+
 def test_router_logits_and_their_loss(device):
     stock, ours = pair("qwen3_moe", device, router_aux_loss_coef=0.5)
     ids = tokens(device)

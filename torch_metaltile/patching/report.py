@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .admit.ledger import Ledger, Subject, subject_of
+from .admit.ledger import Subject, subject_of
 from .admit.setting import Setting
 from .admit.trial import Verdict
 from .classes import PATCH

@@ -20,6 +20,10 @@ from ..read.code import Code
 from ..read.leaves import matrix
 from .route import Route, part
 
+_MPS_HAS_GROUPED_PRODUCTS = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::_grouped_mm", "MPS"
+)
+
 
 def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     if activation == "silu":
@@ -29,6 +33,16 @@ def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 def _down(gate: Tensor, up: Tensor, weight: Tensor, activation: Activation) -> Tensor:
     return product(_gated(gate, up, activation), weight)
+
+
+def _grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows times its own expert's matrix."""
+    if rows.is_mps and not _MPS_HAS_GROUPED_PRODUCTS:
+        # Torch would call `mm` for an expert without tokens too, which has left results unwritten.
+        return torch.ops.transformers.grouped_mm_fallback(
+            rows.to(matrices.dtype), matrices.mT, ends
+        )
+    return moe._grouped_linear(rows, matrices, ends)
 
 
 def _trained_down_weight(module: nn.Module) -> Tensor | None:
@@ -89,11 +103,11 @@ class ExpertsRoute(Route[Experts]):
         ids, order = chosen.flatten().int().sort()
         experts = torch.arange(block.gate_up.shape[0], device=x.device, dtype=torch.int32)
         ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
-        y = moe._grouped_linear(x[order // chosen.shape[1]], block.gate_up, ends)
+        y = _grouped(x[order // chosen.shape[1]], block.gate_up, ends)
         gate, up = y.chunk(2, -1)
         y = _gated(gate, up, block.activation)
         del gate, up  # or the peak would be above the original's
-        y = moe._grouped_linear(y, block.down, ends)
+        y = _grouped(y, block.down, ends)
         y = torch.empty_like(y).index_put_((order,), y)
         return moe_combine(y.view(*chosen.shape, x.shape[1]), weights).to(x.dtype)
 
