@@ -19,6 +19,8 @@ def misaligned(tensor):
 def ragged(case):
     """With an odd last dimension if the rules allow one, so that no buffer is aligned."""
     last = list(case.entry.dims)[-1]
+    if (case.entry.family, last) == ("attention", "D"):
+        return case  # an odd head size would be padded, in an aligned copy
     odd = case.changed(**{last: case.given[last] - 1})
     return odd if odd.is_valid() else case
 
