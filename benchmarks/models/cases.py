@@ -200,7 +200,7 @@ def matvec(shape: str, options: Options) -> Row:
 
 
 # A label's work, its shape, and the devices on which it runs unless cases are named.
-CASES = {
+CASES: dict[str, tuple[Callable[[str, Options], Row], str, tuple[str, ...]]] = {
     "smollm2-135m-generate": (decode, "smollm2-135m", ("cpu", "mps")),
     "smollm2-135m-matvec": (matvec, "smollm2-135m", ("cpu", "mps")),
     "qwen3-0.6b-decode": (decode, "qwen3-0.6b", ("cuda", "mps")),

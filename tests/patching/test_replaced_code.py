@@ -187,6 +187,51 @@ def test_a_change_between_two_steps_of_generate(change, monkeypatch):
 
 
 @no_failed_trials
+def test_a_streamer_that_adds_a_hook():
+    class Meddler:
+        def __init__(self, model):
+            self.module, self.steps = model.model.layers[1].mlp.up_proj, 0
+
+        def put(self, ids):
+            self.steps += 1
+            if self.steps == 3:
+                self.module.register_forward_hook(lambda *call: -call[2])
+
+        def end(self):
+            pass
+
+    ids, options = tokens("cpu", 1, 2), {"output_logits": True, "return_dict_in_generate": True}
+    both = [
+        m.generate(ids, max_new_tokens=5, streamer=Meddler(m), **options) for m in pair("llama")
+    ]
+    assert_close(*(torch.stack(output.logits) for output in both))
+
+
+@no_failed_trials
+def test_guided_generation_records_only_some_of_its_calls():
+    _, ours = pair("llama")
+    ours.set_attn_implementation("eager")
+    options = {"guidance_scale": 1.5, "output_attentions": True, "return_dict_in_generate": True}
+    output = ours.generate(tokens("cpu", 1, 20), max_new_tokens=3, **options)
+    assert [len(step) for step in output.attentions] == [2, 2, 2]
+
+
+@no_failed_trials
+def test_a_function_mode_sees_the_original_s_calls():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (doubled(func) if func is F.linear else func)(*args, **kwargs or {})
+
+    stock, ours = pair("llama")
+    ids = tokens()
+    before = outcomes(ours, ids)
+    with Doubling():
+        assert_alike(ours, stock, ids, before)
+    with torch.device("cpu"):
+        assert "gated_linear" in ours_in(lambda: outcomes(ours, ids))
+
+
+@no_failed_trials
 def test_a_forward_that_is_set_on_the_class_of_a_patched_module(monkeypatch):
     stock, ours = pair("llama")
     ids = tokens()

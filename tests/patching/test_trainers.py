@@ -1,6 +1,8 @@
 """The real Trainer, accelerate and TRL train a patched model as they train the stock one."""
 
 import copy
+import os
+from unittest import mock
 
 import accelerate
 import datasets
@@ -46,7 +48,8 @@ def fresh_accelerate(monkeypatch):
     """It keeps its settings for the whole process."""
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    yield
+    with mock.patch.dict(os.environ):
+        yield
     accelerate.state.AcceleratorState._reset_state(True)
 
 
@@ -90,6 +93,30 @@ def test_trainer_with_gradient_accumulation(cls, tmp_path):
     data = examples()
     assert_trained_alike(lambda model: trainer_for(model, tmp_path, data, cls), stock, ours)
     assert "only if they are read\n    cpu float32, with gradients: in use" in report_on(ours)
+
+
+def test_a_compiled_trainer_reads_the_logits_under_mixed_precision(tmp_path):
+    data, losses = examples(), []
+    for model in pair("llama", num_hidden_layers=1):
+        torch.compiler.reset()
+        options = {"bf16": True, "max_steps": 1, "torch_compile_backend": "eager"}
+        losses.append(
+            trainer_for(model, tmp_path, data, ReadsLogits, **options).train().training_loss
+        )
+    assert losses[1] == pytest.approx(losses[0], rel=2**-7)
+
+
+def test_the_trainer_passes_a_column_that_a_replaced_forward_names(monkeypatch, tmp_path):
+    _, ours = pair("llama")
+    cls, seen = transformers.LlamaForCausalLM, []
+
+    def forward(self, input_ids, labels=None, weight=None, original=cls.forward):
+        seen.append(weight)
+        return original(self, input_ids, labels=labels)
+
+    monkeypatch.setattr(cls, "forward", forward)
+    trainer_for(ours, tmp_path, [row | {"weight": 2.0} for row in examples()], max_steps=1).train()
+    assert seen[0].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("label", [-1, VOCAB])
@@ -201,6 +228,7 @@ def test_trl_with_its_default_checkpointing(make, columns, tmp_path):
     kernels = assert_trained_alike(lambda model: make(model, tmp_path, data), stock, ours)
     assert "rms_norm_backward" in kernels and "gated_backward" in kernels
     assert ("gated_linear" in kernels) == (make is grpo)
+    assert make is not sft or "none has come through the forward of trl" in report_on(ours)
 
 
 def test_trl_with_lora(tmp_path):

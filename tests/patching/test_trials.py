@@ -11,6 +11,7 @@ import torch_metaltile as mt
 from benchmarks.memory import peak_bytes
 from torch_metaltile import timing
 from torch_metaltile._native import CompilerError
+from torch_metaltile.patching import classes
 from torch_metaltile.patching.admit import trial
 from torch_metaltile.patching.run import decode, feed_forward
 
@@ -58,7 +59,7 @@ def test_a_subclass_and_a_replaced_forward_are_left_and_reported():
 
 
 def test_a_disagreement_goes_back_with_one_warning(monkeypatch, device):
-    monkeypatch.setattr(feed_forward, "silu_mul", lambda gate, up: mt.silu_mul(gate, up) * 1.001)
+    monkeypatch.setattr(feed_forward, "silu_mul", lambda *both, out: mt.silu_mul(*both) * 1.001)
     stock, ours = pair("llama", device)
     ids = tokens(device)
     [message] = warnings_of(lambda: (train_step(ours, ids), torch.no_grad()(ours)(ids)))
@@ -68,7 +69,7 @@ def test_a_disagreement_goes_back_with_one_warning(monkeypatch, device):
 
 
 def test_a_wrong_gradient_is_found(monkeypatch):
-    monkeypatch.setattr(feed_forward, "silu_mul", lambda gate, up: mt.silu_mul(gate, up.detach()))
+    monkeypatch.setitem(feed_forward._FUNCTIONS, "silu", "Gelu")
     stock, ours = pair("llama")
     ids = tokens()
     assert warnings_of(lambda: torch.no_grad()(ours)(ids)) == []
@@ -97,7 +98,7 @@ def test_a_kernel_that_fails_costs_only_its_own_route(rows, monkeypatch):
 
 @pytest.mark.parametrize("error", [CompilerError, torch.OutOfMemoryError])
 def test_an_error_of_the_machine_is_no_verdict(error, monkeypatch):
-    def failing(gate, up):
+    def failing(gate, up, out):
         raise error("not now")
 
     _, ours = pair("llama")
@@ -121,7 +122,9 @@ def test_the_cpu_decides_between_us_and_torch_on_mps(wrong, device, monkeypatch)
             return y * 1.5 if func is torch.nn.functional.silu and y.is_mps else y
 
     if wrong == "ours":
-        monkeypatch.setattr(feed_forward, "silu_mul", lambda *both: mt.silu_mul(*both) * 2)
+        monkeypatch.setattr(feed_forward, "silu_mul", lambda *both, out: mt.silu_mul(*both) * 2)
+    # The mode stands for a fault in torch, so the fusions are not to step aside for it.
+    monkeypatch.setattr(classes, "all_must_be_called", lambda: False)
     with FaultySilu():
         assert len(warnings_of(lambda: mlp(x))) == (wrong == "ours")
         assert ("gated_Silu" in ours_in(lambda: mlp(x))) == (wrong == "torch")

@@ -8,6 +8,7 @@ import copyreg
 import functools
 import inspect
 from collections.abc import Callable
+from types import MappingProxyType, NoneType
 from typing import Any, SupportsIndex
 
 from torch import nn
@@ -83,6 +84,24 @@ def patched_class(base: type[nn.Module]) -> type[nn.Module]:
     return cls
 
 
+class _SignatureOf(inspect.Signature):
+    """That of the class's present forward: the Trainer drops the columns that it does not name."""
+
+    def __init__(self, cls: type[nn.Module]) -> None:
+        self._cls = cls
+
+    @property
+    def parameters(self) -> MappingProxyType[str, inspect.Parameter]:
+        return inspect.signature(self._cls.forward).parameters
+
+    @property
+    def return_annotation(self) -> object:
+        return inspect.signature(self._cls.forward).return_annotation
+
+    def replace(self, **changes: Any) -> inspect.Signature:  # type: ignore[override]
+        return inspect.signature(self._cls.forward).replace(**changes)
+
+
 def _forward_over(base: type[nn.Module]) -> Callable[..., object]:
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         result = _fused(self, args, kwargs)
@@ -92,7 +111,7 @@ def _forward_over(base: type[nn.Module]) -> Callable[..., object]:
     # Without `__wrapped__`, which accelerate would follow past us when it takes its wrappers off.
     functools.update_wrapper(forward, base.forward, updated=())
     del vars(forward)["__wrapped__"]
-    vars(forward)["__signature__"] = inspect.signature(base.forward)
+    vars(forward)["__signature__"] = _SignatureOf(base)
     # torch.compile limits how often it compiles one code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()
     return forward
@@ -138,4 +157,6 @@ def rebuild(version: int, cls: type[nn.Module] | None = None) -> nn.Module | Led
 
 
 rebuild.__module__, rebuild.__qualname__ = "torch_metaltile", "_rebuild"
+# Left over in a module whose class someone has changed.
+copyreg.pickle(Patch, lambda _: (NoneType, ()))  # type: ignore[arg-type,return-value]
 copyreg.pickle(Ledger, lambda _: (rebuild, (FORMAT,)))  # type: ignore[arg-type,return-value]

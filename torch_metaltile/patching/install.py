@@ -21,7 +21,7 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
     for module in model.modules():
         earlier = vars(module).get(PATCH)
         attach(module, earlier.ledger if earlier else fresh, fused_loss)
-    if not any(PATCH in vars(module) for module in model.modules()):
+    if not any(vars(module).get(PATCH) for module in model.modules()):
         message = (
             f"patch found nothing to fuse in this {type(model).__name__}, which runs as before"
         )

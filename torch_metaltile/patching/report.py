@@ -18,6 +18,7 @@ from .run.route import Block, Patch, Route
 
 # What a user would expect to be fused, and so should hear about if it is not.
 _NOTABLE = re.compile(r"RMSNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
+_NO_WRAPPERS = {"torch", "torch_metaltile", "transformers", "functools"}
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Row:
     modules: int = 0
     # For each reason, how many of the modules cannot use it as they are now.
     refusals: Counter[str] = field(default_factory=Counter)
+    # Who has wrapped the modules' forward, and so decides which calls reach ours.
+    wrappers: set[str] = field(default_factory=set)
     verdicts: dict[Setting, Verdict] = field(default_factory=dict)
 
     def lines(self) -> list[str]:
@@ -40,7 +43,11 @@ class Row:
                 for setting, (used, reason) in self.verdicts.items()
             ]
             if not self.verdicts:
-                lines.append(f"ready, for {self.when or 'calls that reach this module'}")
+                wrapped = (
+                    f"; none has come through the forward of {' and '.join(sorted(self.wrappers))}"
+                )
+                when = self.when or "calls that reach this module"
+                lines.append(f"ready, for {when}{wrapped if self.wrappers else ''}")
         return [f"{self.modules} x {self.name}: {self.fuses}", *(f"    {line}" for line in lines)]
 
 
@@ -65,13 +72,16 @@ class Report:
         rows: dict[Subject, Row] = {}
         for reference, earlier, subjects in self._patched:
             module = reference()
-            ledger = (earlier if module is None else vars(module).get(PATCH, earlier)).ledger
+            ledger = (earlier if module is None else vars(module).get(PATCH) or earlier).ledger
             for subject, route in zip(subjects, earlier.routes, strict=True):
                 row = rows.setdefault(subject, Row(subject.name, route.fuses, route.when))
                 row.modules += 1
                 row.verdicts |= ledger.verdicts.get(subject, {})
                 if module is not None and (reason := _refusal(module, route)):
                     row.refusals[reason] += 1
+                elif module is not None and "forward" in vars(module):
+                    authors = (author_of(each) for each in wrappers_of(module.forward))
+                    row.wrappers |= {author.partition(".")[0] for author in authors} - _NO_WRAPPERS
         return list(rows.values())
 
     def __repr__(self) -> str:
@@ -85,7 +95,7 @@ class Report:
 
 def _refusal(module: nn.Module, route: Route[Block]) -> str | None:
     ours = getattr(module, OUR_FORWARD, None)
-    if PATCH not in vars(module):
+    if not vars(module).get(PATCH):
         return "it has been unpatched"
     if ours is None:
         return f"its class has been changed to {type(module).__name__}"
@@ -93,7 +103,7 @@ def _refusal(module: nn.Module, route: Route[Block]) -> str | None:
         author = "the Hub" if from_hub(module) else author_of(module.forward)
         return f"it has its own forward, from {author}"
     if all_must_be_called():
-        return "there is a hook on all modules"
+        return "there is a hook on all modules, or a function mode is on"
     try:
         route.read(module, own_code(module, "it"))
     except Refusal as refusal:

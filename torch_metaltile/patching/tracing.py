@@ -1,9 +1,14 @@
 """For work that has to happen for real while torch.compile traces a patched model."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TypeVar
 
 F = TypeVar("F", bound=Callable[..., object])
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+_results = SimpleNamespace()
 
 
 def run_while_tracing(function: F) -> F:
@@ -13,3 +18,16 @@ def run_while_tracing(function: F) -> F:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def guarded_result(function: Callable[[Argument], Result], argument: Argument) -> Result:
+    """Calls the function for real. Unlike with a constant, Dynamo guards on the result's parts."""
+    return getattr(_results, _store(function, argument))
+
+
+@run_while_tracing
+def _store(function: Callable[[Argument], Result], argument: Argument) -> str:
+    # An attribute for each: Dynamo would guard on the size of a dict.
+    name = f"{function.__name__}_{id(argument)}"
+    setattr(_results, name, function(argument))
+    return name

@@ -32,7 +32,7 @@ class AttentionModule(nn.Module):
 
 def cache_name(code: Code) -> str:
     """What an attention block or a layer calls its cache, which depends on the release."""
-    name = CACHE_NAMES[CACHE_NAMES[0] not in code.parameters]
+    name = CACHE_NAMES[0 if CACHE_NAMES[0] in code.parameters else 1]
     if name not in code.parameters or not _PARAMETERS.issuperset(code.parameters):
         raise Refusal(f"its forward takes other arguments than expected: {code.parameters}")
     return name

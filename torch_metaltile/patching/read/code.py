@@ -12,14 +12,14 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..tracing import run_while_tracing
+from ..tracing import guarded_result
 from .architectures import Architecture, architecture_of
 
 # A class that `patch` made has this attribute, which holds the forward that it was given.
@@ -83,8 +83,6 @@ class _Known:
 
 # It is replaced when any code is, and a verdict holds only until then.
 known = _Known()
-# The same for Dynamo, which would guard on the size of a dict.
-_traced = SimpleNamespace()
 
 
 def notice_replaced_code() -> None:
@@ -99,7 +97,7 @@ def notice_replaced_code() -> None:
 def code_of(subject: Callable[..., object]) -> Code:
     """Of a module's class, or of a function."""
     if is_dynamo_compiling():
-        traced: Code = getattr(_traced, _share_with_tracer(subject))
+        traced = guarded_result(_present_code, subject)
         # Looking has Dynamo guard the compiled code by each watch.
         all(getattr(holder, name) is value for holder, name, value in traced.watches)
         return traced
@@ -114,12 +112,9 @@ def code_of(subject: Callable[..., object]) -> Code:
     return code
 
 
-@run_while_tracing
-def _share_with_tracer(subject: Callable[..., object]) -> str:
+def _present_code(subject: Callable[..., object]) -> Code:
     notice_replaced_code()
-    name = f"code_{id(subject)}"
-    setattr(_traced, name, code_of(subject))
-    return name
+    return code_of(subject)
 
 
 def stock_class(cls: type) -> type:

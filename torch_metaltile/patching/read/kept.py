@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .modules import has_hook
+from .code import author_of
+from .modules import has_hook, is_recording
 
 T = TypeVar("T")
 
@@ -29,7 +30,12 @@ _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept readings", defa
 @contextlib.contextmanager
 def keeping_readings(model: nn.Module, arguments: Mapping[str, object]) -> Iterator[None]:
     """For one call of `generate`. Nothing is kept if a callback or hook could change the model."""
-    may_change = any(map(arguments.get, _CALLBACKS)) or any(map(has_hook, model.modules()))
+    streamer = arguments.get("streamer")
+    may_change = (
+        any(map(arguments.get, _CALLBACKS))
+        or (streamer is not None and not author_of(streamer).startswith("transformers."))
+        or any(map(has_hook, model.modules()))
+    )
     token = _kept.set(None if may_change else {})
     try:
         yield
@@ -40,7 +46,7 @@ def keeping_readings(model: nn.Module, arguments: Mapping[str, object]) -> Itera
 def kept(key: Hashable, read: Callable[[], T]) -> T:
     """What `read` returns, or returned earlier in this call of `generate`."""
     readings = None if is_dynamo_compiling() else _kept.get()
-    if readings is None:
+    if readings is None or is_recording():
         return read()
     if key not in readings:
         readings[key] = read()

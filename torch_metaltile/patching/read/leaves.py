@@ -12,7 +12,7 @@ EPSILON_NAMES = ("variance_epsilon", "eps")
 
 def norm(module: nn.Module, code: Code, name: str) -> Norm:
     architecture = code.architecture
-    eps_name = EPSILON_NAMES[EPSILON_NAMES[0] not in code.names]
+    eps_name = EPSILON_NAMES[0 if EPSILON_NAMES[0] in code.names else 1]
     if architecture is None or len(code.parameters) != 1 or "weight" not in code.names:
         raise unexpected(module, name)
     weight, eps = parameter(module, name), getattr(module, eps_name)

@@ -1,10 +1,12 @@
 """Whether calling a module would run anything besides the code that we know."""
 
+import sys
 from collections.abc import Mapping
 from types import MethodType
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
 from .blocks import Refusal
@@ -15,14 +17,21 @@ _LORA = "peft.tuners.lora.layer"
 
 
 def all_must_be_called() -> bool:
-    """Under `torch.func`'s transforms, and while every module is hooked."""
+    """Under `torch.func`'s transforms or a function mode, and while every module is hooked."""
     return bool(
         torch._C._are_functorch_transforms_active()
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
+        or (not is_dynamo_compiling() and torch._C._len_torch_function_stack() and _in_a_mode())
     )
+
+
+def _in_a_mode() -> bool:
+    """A function mode may change what torch's functions do, unless it only sets a device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
 
 
 def own_code(module: nn.Module, name: str) -> Code:
@@ -128,7 +137,10 @@ def _only_idle_recorders(module: nn.Module) -> bool:
         getattr(hook, "__module__", None) != _RECORDERS for hook in module._forward_hooks.values()
     ):
         return False
-    from transformers.utils import output_capturing
+    return not is_recording()
 
-    collector = getattr(output_capturing, "_active_collector", None)
-    return collector is not None and not collector.get()
+
+def is_recording() -> bool:
+    """Whether this call of a transformers model collects hidden states, attentions or the like."""
+    collector = getattr(sys.modules[_RECORDERS], "_active_collector", None)
+    return collector is None or bool(collector.get())

@@ -23,7 +23,7 @@ def is_usual_call(cache_name: str, x: Tensor, given: Arguments) -> bool:
     rotation = given.get("position_embeddings")
     return (
         x.dim() == 3
-        and read.CACHE_NAMES[cache_name == read.CACHE_NAMES[0]] not in given
+        and read.CACHE_NAMES[1 if cache_name == read.CACHE_NAMES[0] else 0] not in given
         and rotation is not None
         and rotation[0].dim() == 3
     )

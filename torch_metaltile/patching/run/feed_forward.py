@@ -4,9 +4,9 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.integrations import moe
 
+from ..._native import ops
 from ...ops import product
 from ...ops.fma import sigmoid_scalar_fma
 from ...ops.gate import gelu_mul, silu_mul
@@ -18,21 +18,47 @@ from ..read import feed_forward as read
 from ..read.blocks import Experts, Refusal
 from ..read.code import Code
 from ..read.leaves import matrix
-from .route import Route, part
+from .route import Context, Route, part
 
+# Each activation's name in the kernels.
+_FUNCTIONS = {"silu": "Silu", "gelu": "Gelu", "gelu_tanh": "GeluTanh"}
 _MPS_HAS_GROUPED_PRODUCTS = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::_grouped_mm", "MPS"
 )
 
 
-def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def _gated(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     if activation == "silu":
-        return silu_mul(gate, up)
-    return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh")
+        return silu_mul(gate, up, out=out)
+    return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh", out=out)
 
 
-def _down(gate: Tensor, up: Tensor, weight: Tensor, activation: Activation) -> Tensor:
-    return product(_gated(gate, up, activation), weight)
+class _Down(torch.autograd.Function):
+    """The gated activation and down_proj. The activation is not kept, but computed again."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, gate: Tensor, up: Tensor, weight: Tensor, activation: Activation
+    ) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.activation = activation
+        return product(_gated(gate, up, activation), weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        for_gate, for_up, _, _ = ctx.needs_input_grad
+        rows = grad.reshape(-1, weight.shape[0])
+        d_weight = rows.T @ _gated(gate, up, ctx.activation).view(len(rows), -1).to(rows.dtype)
+        if not (for_gate or for_up):
+            return None, None, d_weight, None
+        d_hidden = (rows @ weight.to(rows.dtype)).view(gate.shape).to(gate.dtype)
+        function = _FUNCTIONS[ctx.activation]
+        d_gate, _ = ops().gated_backward(d_hidden, gate, up, function, for_gate, False)
+        # In place, since a checkpointed model's memory peaks here.
+        d_up = _gated(gate, d_hidden, ctx.activation, out=d_hidden) if for_up else None
+        return d_gate, d_up, d_weight, None
 
 
 def _grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -65,14 +91,11 @@ class MLPRoute(Route[Activation]):
         # A compiler decides for itself what to keep.
         training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         weight = _trained_down_weight(module) if training else None
-        if weight is None:
+        if weight is None or (gate.shape, gate.dtype) != (up.shape, up.dtype) or x.numel() == 0:
             hidden = _gated(gate, up, block)
             del gate, up  # before the next product allocates
             return part(module, "down_proj")(hidden)
-        # The weight's gradient needs the activation, which is quick to compute again.
-        return checkpoint(
-            _down, gate, up, weight, block, use_reentrant=False, preserve_rng_state=False
-        )
+        return _Down.apply(gate, up, weight, block)
 
 
 class ExpertsRoute(Route[Experts]):

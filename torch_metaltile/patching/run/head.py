@@ -23,7 +23,8 @@ from ..admit.trial import Rivals
 from ..read.blocks import Projection, Refusal
 from ..read.code import Code, author_of, code_of
 from ..read.leaves import matrix, projection
-from .logits import TracedLogits, withheld
+from .compiled_logits import Placeholder, resolving
+from .logits import Logits, Recipe, deferred, fingerprint, tied_to
 from .route import WHEN_DECODING, Patch, Route, decode_setting, part
 
 
@@ -155,25 +156,35 @@ class HeadRoute(Route[Projection]):
 
     def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
         forward: Callable[..., object] = cast(type[nn.Module], code.stock).forward
-        labelled = given.get("labels") is not None
-        return forward(_Model(_Call(patch, module, code, labelled)), **given)
+        call = _Call(patch, module, code, _may_withhold(patch, cast(LanguageModel, module), given))
+        output = forward(_Model(call), **given)
+        traced = call.withheld is not None and type(call.withheld[0]) is Placeholder
+        return resolving(output) if traced else output
 
 
 _HEAD, _LOSS, _HEAD_AND_LOSS = ROUTES = HeadRoute(), LossRoute(), HeadAndLossRoute()
 
 
+def _may_withhold(patch: Patch, model: LanguageModel, given: Arguments) -> bool:
+    if given.get("labels") is None or not patch.fused_loss or not model.training:
+        return False
+    as_dict = given.get("return_dict")
+    as_dict = model.config.return_dict if as_dict is None else as_dict
+    return bool(as_dict) and not torch.compiler.is_exporting()
+
+
 class _Call:
     """The head and the loss of one forward call."""
 
-    def __init__(self, patch: Patch, model: nn.Module, code: Code, labelled: bool) -> None:
+    def __init__(self, patch: Patch, model: nn.Module, code: Code, withholds: bool) -> None:
         self.patch = patch
         self.model = model
         self.code = code
-        self.withholds = labelled and patch.fused_loss and model.training
+        self.withholds = withholds
         # What the head returned in place of logits, and the hidden states and the weight.
-        self.withheld: tuple[Tensor | TracedLogits, Tensor, Tensor] | None = None
+        self.withheld: tuple[Tensor | Placeholder, Tensor, Tensor] | None = None
 
-    def lm_head(self, hidden: Tensor) -> Tensor | TracedLogits:
+    def lm_head(self, hidden: Tensor) -> Tensor | Placeholder:
         model, code, ledger = self.model, self.code, self.patch.ledger
         if type(hidden) is not Tensor or hidden.numel() == 0:
             return part(model, "lm_head")(hidden)
@@ -182,7 +193,9 @@ class _Call:
             setting = setting_of(hidden, weight.dtype)
             usable = setting.autocast is not None or hidden.dtype == weight.dtype
             if usable and ledger.admits(_HEAD_AND_LOSS, model, code.stock, setting):
-                logits = withheld(hidden, weight, setting.autocast or hidden.dtype)
+                dtype = setting.autocast or hidden.dtype
+                recipe = Recipe(hidden, weight, (dtype,), fingerprint(weight))
+                logits = Placeholder(recipe) if torch.compiler.is_compiling() else deferred(recipe)
                 self.withheld = logits, hidden, weight
                 return logits
         few = decode_setting(model, hidden, setting_of(hidden, hidden.dtype))
@@ -196,17 +209,21 @@ class _Call:
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
         model, code = self.model, self.code
-        logits, rest = args[0] if args else kwargs["logits"], args[1:]
+        logits, rest = args[0] if args else kwargs.pop("logits"), args[1:]
         if self.withheld is not None and logits is self.withheld[0]:
             _, hidden, weight = self.withheld
-            return _loss(hidden, weight, *rest, **kwargs)
+            loss = _loss(hidden, weight, *rest, **kwargs)
+            if type(logits) is not Logits:
+                return loss
+            return tied_to(logits, loss, lambda values: _loss(values, None, *rest, **kwargs))
         if (
             type(logits) is Tensor
             and _LOSS.try_read(model, code) is not None
             and self.patch.ledger.admits(_LOSS, model, code.stock, setting_of(logits, logits.dtype))
         ):
             return _loss(logits, None, *rest, **kwargs)
-        return cast(LanguageModel, model).loss_function(*args, **kwargs)
+        theirs = cast(LanguageModel, model).loss_function
+        return theirs(*args, **kwargs) if args else theirs(logits=logits, **kwargs)
 
 
 class _Model:

@@ -1,24 +1,36 @@
 """Logits that are computed when they are first read, since the fused loss does not need them."""
 
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...ops import product
+from .route import Context
 
 aten = torch.ops.aten
 
-_ADVICE = "Read them sooner, or use mt.patch(model, fused_loss=False), which always computes them"
+
+class Unavailable(RuntimeError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"torch_metaltile computes the logits of a training step only when they are read, and "
+            f"{cause}. With mt.patch(model, fused_loss=False) they are an ordinary tensor"
+        )
 
 
-def checksums(rows: Tensor) -> Tensor:
-    """Of each row's bits. A fused optimizer, or a write to `.data`, leaves `_version` as it was."""
-    bits = torch.int16 if rows.dtype.itemsize == 2 else torch.int32
-    return rows.detach().view(bits).sum(-1, dtype=bits)
+def fingerprint(rows: Tensor) -> Tensor:
+    """A fused optimizer, or a write to `.data`, changes a weight and leaves its `_version`.
+
+    The sum of a row's bits shows a change to any one element. It wraps, and so can miss a scaling
+    of them all, which the first column shows.
+    """
+    integer = torch.int16 if rows.dtype.itemsize == 2 else torch.int32
+    bits = rows.detach().view(integer)
+    return torch.stack((bits.sum(-1, dtype=integer), bits[:, 0]))
 
 
 class Recipe(NamedTuple):
@@ -27,18 +39,27 @@ class Recipe(NamedTuple):
     hidden: Tensor
     weight: Tensor
     dtypes: tuple[torch.dtype, ...]
-    # The `checksums` of the weight when the loss was taken.
-    checksums: Tensor
+    # Of the weight, when the loss was taken.
+    fingerprint: Tensor
 
     def then(self, dtype: torch.dtype) -> "Recipe":
-        return Recipe(self.hidden, self.weight, (*self.dtypes, dtype), self.checksums)
+        return Recipe(self.hidden, self.weight, (*self.dtypes, dtype), self.fingerprint)
 
     def logits(self) -> Tensor:
         first = self.dtypes[0]
-        logits = product(self.hidden.to(first), self.weight.to(first))
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            logits = product(self.hidden.to(first), self.weight.to(first))
         for dtype in self.dtypes[1:]:
             logits = logits.to(dtype)
         return logits
+
+
+@dataclass
+class Tap:
+    """Whether someone wants to see the loss's gradient pass through the logits, and may."""
+
+    possible: bool = True
+    wanted: bool = False
 
 
 class Logits(Tensor):
@@ -49,6 +70,7 @@ class Logits(Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    tap: Tap
     _recipe: Recipe
     _hidden_version: int
     _computed: Tensor | None
@@ -58,36 +80,31 @@ class Logits(Tensor):
         device = recipe.hidden.device
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtypes[-1], device=device)
         self._recipe, self._hidden_version, self._computed = recipe, hidden_version, None
+        self.tap = Tap()
         return self
 
     def computed(self) -> Tensor:
         if self._computed is None:
             self._require_unchanged()
-            with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
+            with torch.inference_mode(False):
                 self._computed = self._recipe.logits()
         return self._computed
 
     def _require_unchanged(self) -> None:
         hidden, weight, _, expected = self._recipe
         if weight.untyped_storage().nbytes() == 0:
-            cause = "the head's weight has been resharded"
-        elif not torch.equal(checksums(weight), expected):
-            cause = "the head's weight has changed"
-        elif _version(hidden) != self._hidden_version:
-            cause = "the last hidden states have been changed in place"
-        else:
-            return
-        raise RuntimeError(
-            f"torch_metaltile computes the logits of a training step when they are first read, but "
-            f"{cause} since the forward call. {_ADVICE}"
-        )
+            raise Unavailable("the head's weight has been resharded since the forward call")
+        if not torch.equal(fingerprint(weight), expected):
+            raise Unavailable("the head's weight has changed since the forward call")
+        if _version(hidden) != self._hidden_version:
+            raise Unavailable("the last hidden states have changed since the forward call")
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
         func: torch._ops.OpOverload,
         types: object,
-        args: Sequence[Any],
+        args: Sequence["Logits"],
         kwargs: dict | None = None,
     ) -> object:
         kwargs = kwargs or {}
@@ -97,12 +114,30 @@ class Logits(Tensor):
                 recipe = logits._recipe.then(kwargs.get("dtype") or logits.dtype)
                 return Logits(recipe, logits._hidden_version)
         if torch.Tag.inplace_view in func.tags:
-            raise RuntimeError(
-                f"torch_metaltile cannot change the shape of these logits in place ({func}); "
-                "use the op that returns a view, or mt.patch(model, fused_loss=False)"
-            )
+            raise Unavailable(f"{func} cannot change their shape in place")
         args, kwargs = tree_map_only(Logits, Logits.computed, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _want_gradient(self) -> None:
+        if not self.tap.possible:
+            raise Unavailable("under torch.compile the loss's gradient does not pass through them")
+        self.tap.wanted = True
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> object:
+        # FSDP hooks every output, only to learn that the backward pass has begun.
+        if not getattr(hook, "__module__", "").startswith("torch.distributed."):
+            self._want_gradient()
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self._want_gradient()
+        super().retain_grad()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        try:
+            return repr(self.computed())
+        except Unavailable as reason:
+            return f"tensor(<{reason}>, size={tuple(self.shape)})"
 
 
 def _version(x: Tensor) -> int:
@@ -120,22 +155,22 @@ def _on_values(name: str) -> Callable[..., object]:
 # These reach for a tensor's memory without an op.
 for _name in (
     *("data_ptr", "untyped_storage", "numpy", "tolist"),
-    *("__repr__", "__reduce_ex__", "__deepcopy__", "__dlpack__"),
+    *("__reduce_ex__", "__deepcopy__", "__dlpack__"),
 ):
     setattr(Logits, _name, _on_values(_name))
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, recipe: Recipe) -> Logits:
+    def forward(ctx: Context, hidden: Tensor, weight: Tensor, recipe: Recipe) -> Logits:
         ctx.save_for_backward(hidden, weight)
-        # DDP sends an undefined gradient to every output, and zeros would take as much as logits.
+        # Mostly no gradient comes, and zeros in its place would be as large as the logits.
         ctx.set_materialize_grads(False)
         detached = recipe._replace(hidden=hidden.detach(), weight=weight.detach())
         return Logits(detached, _version(hidden))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
         hidden, weight = ctx.saved_tensors
@@ -146,71 +181,35 @@ class _Head(torch.autograd.Function):
         return d_hidden, rows.T @ inputs.to(grad.dtype) if for_weight else None, None
 
 
-def _deferred(recipe: Recipe) -> Tensor:
-    first, *later = recipe.dtypes
-    logits: Tensor = _Head.apply(recipe.hidden, recipe.weight, recipe._replace(dtypes=(first,)))
-    for dtype in later:
-        logits = logits.to(dtype)
-    return logits
+def deferred(recipe: Recipe) -> Logits:
+    """In the first of the recipe's dtypes."""
+    return _Head.apply(recipe.hidden, recipe.weight, recipe._replace(dtypes=recipe.dtypes[:1]))
 
 
-class TracedLogits:
-    """Stands for `Logits` under torch.compile, whose graphs cannot return a tensor without values.
+class _Fork(torch.autograd.Function):
+    """Sends the loss's gradient the fused way, or through the logits if it is wanted there."""
 
-    It passes every use on: inside the graph to the plain product, and after it to `Logits`.
-    """
+    @staticmethod
+    def forward(
+        ctx: Context, loss: Tensor, logits: Logits, loss_of: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        hidden, weight, ctx.dtypes, ctx.fingerprint = logits._recipe
+        ctx.save_for_backward(hidden, weight)
+        ctx.tap, ctx.loss_of = logits.tap, loss_of
+        return loss.clone()
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.dtype = recipe.dtypes[-1]
-        self.resolved: Tensor | None = None
-
-    def float(self) -> "Tensor | TracedLogits":
-        if torch.compiler.is_compiling() and self.resolved is None:
-            return TracedLogits(self.recipe.then(torch.float32))
-        return self.tensor().float()
-
-    def tensor(self) -> Tensor:
-        if self.resolved is None and torch.compiler.is_compiling():
-            self.resolved = self.recipe.logits()
-        elif self.resolved is None:
-            # Whichever mode it is first read in, it has a gradient if the loss has one.
-            with (
-                torch.inference_mode(False),
-                torch.set_grad_enabled(self.recipe.hidden.requires_grad),
-            ):
-                self.resolved = _deferred(self.recipe)
-        return self.resolved
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.tensor(), name)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., object], types: object, args: object = (), kwargs: object = None
-    ) -> object:
-        plain, named = tree_map_only(TracedLogits, TracedLogits.tensor, (args, kwargs or {}))
-        return func(*plain, **named)
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # `autograd.grad(loss, logits)` leaves the fused way out.
+        if not ctx.tap.wanted and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+            return grad, None, None
+        hidden, weight = ctx.saved_tensors
+        logits = Recipe(hidden, weight, ctx.dtypes, ctx.fingerprint).logits().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.loss_of(logits), logits, grad), None
 
 
-def _passed_on(function: Callable[..., object], reflected: bool) -> Callable[..., object]:
-    def method(self: TracedLogits, *others: object) -> object:
-        return function(*others, self.tensor()) if reflected else function(self.tensor(), *others)
-
-    return method
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-    setattr(TracedLogits, f"__r{_name}__", _passed_on(getattr(operator, _name), True))
-for _name in (
-    *("add", "sub", "mul", "truediv", "pow", "matmul", "neg"),
-    *("lt", "le", "gt", "ge", "getitem", "setitem"),
-):
-    setattr(TracedLogits, f"__{_name}__", _passed_on(getattr(operator, _name), False))
-
-
-def withheld(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor | TracedLogits:
-    recipe = Recipe(hidden, weight, (dtype,), checksums(weight))
-    return TracedLogits(recipe) if torch.compiler.is_compiling() else _deferred(recipe)
+def tied_to(logits: Logits, loss: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """`loss`, which equals `loss_of(logits)`, such that hooks on the logits see its gradient."""
+    return _Fork.apply(loss, logits, loss_of) if loss.requires_grad else loss

@@ -18,6 +18,9 @@ from ..read.modules import own_code
 
 Block = TypeVar("Block")
 
+# What an autograd function keeps for its backward pass, in attributes of its own choosing.
+Context = Any
+
 WHEN_DECODING = f"calls of up to {MOST_TOKENS} tokens, with gradients and autocast off"
 
 
