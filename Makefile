@@ -41,6 +41,7 @@ lint: .venv/installed
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
+	.venv/bin/lint-imports --no-cache --no-logo
 	@echo clang-format; $(call clang_format,--dry-run --Werror)
 	@if command -v actionlint >/dev/null; then actionlint; else echo "actionlint not found: skipped"; fi
 

@@ -35,6 +35,8 @@ def pytest_configure(config):
     device = config.getoption("--device")
     if device and device not in machine.devices():
         raise pytest.UsageError(f"there is no {device} device here")
+    # For the workers, and whatever a test starts: idle threads that spin would starve the others.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(min(2, torch.get_num_threads()))
 

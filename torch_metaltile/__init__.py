@@ -2,6 +2,7 @@
 
 from . import nn as nn
 from . import reference as reference
+from ._version import __version__ as __version__
 from .launches import record_launches as record_launches
 from .ops.attention import *
 from .ops.cast import *
@@ -19,5 +20,3 @@ from .patching import PatchWarning as PatchWarning
 from .patching import patch as patch
 from .patching import rebuild as _rebuild  # noqa: F401 (pickles name it)
 from .patching import unpatch as unpatch
-
-__version__ = "0.1.0"

@@ -3,14 +3,13 @@
 import argparse
 import sys
 
-from . import __version__
 from ._native import CompilerError
-from .cli import build, check, demo, generate
+from ._version import __version__
+from .cli import build, check, demo, generate, tune
 from .cli.flags import refuse_flags
 from .machine import devices
 from .manifest.expressions import FLOATS
 from .manifest.loader import select
-from .tuning import tuner
 
 
 def main() -> int:
@@ -52,7 +51,7 @@ def main() -> int:
     unused = ["--prompt", "--tokens", "--op" if options.command == "tune" else "--dtype"]
     refuse_flags(parser, None, options.command, unused)
     if options.command == "tune":
-        return tuner.run(
+        return tune.run(
             options.device or devices()[0],
             list(dict.fromkeys(options.dtype or FLOATS)),
             (64, 128, 256),

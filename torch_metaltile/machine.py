@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ._native import extension
+from ._version import __version__
 
 
 def devices() -> list[str]:
@@ -55,8 +56,6 @@ def describe(device: str) -> str:
 
 
 def versions() -> dict[str, str]:
-    from . import __version__
-
     return {
         "torch_metaltile": __version__,
         "torch": str(torch.__version__),

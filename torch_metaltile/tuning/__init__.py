@@ -1,1 +1,1 @@
-"""Finds the fastest way to run attention on this machine, and remembers it."""
+"""Chooses attention's route, from the winners that `python -m torch_metaltile tune` stored."""

@@ -1,0 +1,53 @@
+"""Every kernel variant runs, in both of its forms, and is right."""
+
+import pytest
+import torch
+
+import torch_metaltile as mt
+from torch_metaltile._native import catalogue
+from torch_metaltile.manifest.calls import build, mapped
+from torch_metaltile.manifest.verify import verify
+
+from ..helpers import ENTRIES, combinations, typical
+
+
+def misaligned(tensor):
+    buffer = torch.empty(tensor.numel() + 1, dtype=tensor.dtype, device=tensor.device)
+    return buffer[1:].view(tensor.shape).copy_(tensor)
+
+
+def ragged(case):
+    """With an odd last dimension if the rules allow one, so that no buffer is aligned."""
+    last = list(case.entry.dims)[-1]
+    if (case.entry.family, last) == ("attention", "D"):
+        return case  # an odd head size would be padded, in an aligned copy
+    odd = case.changed(**{last: case.given[last] - 1})
+    return odd if odd.is_valid() else case
+
+
+def cases_of(entry):
+    """Each combination of the dtypes, and of the other values that select a variant."""
+    base = typical(entry)
+    cases = (base.changed(**v) for v in combinations(entry.dtype_variables | entry.selects))
+    return [case for case in cases if case.is_valid()]
+
+
+@pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
+def test_every_variant_runs(family, device):
+    with mt.record_launches() as launches:
+        for entry in ENTRIES:
+            for case in cases_of(entry) if entry.family == family.name else ():
+                verify(case, build(case, device))
+                if device != "cpu":
+                    verify(
+                        ragged(case), mapped(build(ragged(case), device), misaligned), misaligned
+                    )
+    forms = [True] if device == "cpu" else [True, False]
+    ran = {(launch.kernel, launch.aligned) for launch in launches}
+    assert {(v.name, aligned) for v in family.variants for aligned in forms} - ran == set()
+
+
+def test_a_listed_variant_comes_from_the_source_that_lists_it():
+    listed = catalogue.listed()
+    assert len({variant.name for variant in listed}) == len(listed)
+    assert [catalogue.variant(v.kernel.name, v.arguments) for v in listed] == listed
