@@ -12,7 +12,7 @@ from torch_metaltile import machine
 from torch_metaltile.manifest.calls import build, differentiable, invoke
 from torch_metaltile.manifest.verify import check_gradients, check_outputs
 
-from ..helpers import DISTINCT, ENTRIES, assert_same_bits, each, kernels_of, typical
+from ..helpers import DISTINCT, ENTRIES, assert_same_bits, each, kernels_of, python, typical
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,23 @@ def test_export(entry, device):
     program = torch.export.export(Module(), (tensors,))
     assert f"metaltile.{entry.name}" in str(program.graph)
     check_outputs(case, arguments, program.module()(tensors))
+
+
+def test_an_export_loads_after_our_import(tmp_path):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return mt.neg(x)
+
+    torch.export.save(torch.export.export(Module(), (torch.ones(2),)), tmp_path / "program.pt2")
+    script = """
+import sys, torch
+try:
+    torch.export.load(sys.argv[1])
+except Exception:
+    import torch_metaltile
+    print(torch.export.load(sys.argv[1]).module()(torch.ones(2)).tolist())
+"""
+    assert python("-c", script, tmp_path / "program.pt2").stdout.strip() == "[-1.0, -1.0]"
 
 
 def test_inductor_trains_through_the_ops(device):
