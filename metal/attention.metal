@@ -2,7 +2,7 @@
 #include "heads.h"
 #include "scores.h"
 
-// Takes from each row of y its part along the same token's row of v.
+// Subtracts from each row of y its part along the same token's row of v.
 template <int D, typename T>
 INLINE void exclude_own_value(
     thread Tile<D>& y, Source<T> values, uint first, uint lane, float eps) {
@@ -27,7 +27,7 @@ template <typename T, int D, int Size>
     device const T* k [[buffer(1)]],
     device const T* v [[buffer(2)]],
     device T* y [[buffer(3)]],
-    device const uchar* mask [[buffer(4)]],
+    device const AnyMask* mask [[buffer(4)]],
     device float* statistics [[buffer(5)]],
     constant AttentionParams& p [[buffer(6)]],
     uint group [[threadgroup_position_in_grid]],
@@ -38,26 +38,26 @@ template <typename T, int D, int Size>
   threadgroup Staged<T> value_stage[S::size];
   group += p.first_group;
   const uint head = group / p.blocks % p.heads, batch = group / p.blocks / p.heads;
-  // The last queries first: when causal, they have the most to do.
+  // The last queries start first, since with a causal mask they have the most keys.
   const uint group_rows = p.threads / SIMD_WIDTH * TILE_ROWS;
   const uint group_first = (p.blocks - 1 - group % p.blocks) * group_rows;
   const uint first = group_first + tid / SIMD_WIDTH * TILE_ROWS, lane = tid % SIMD_WIDTH;
-  const Source<T> queries = {q + offset_of(p.q, batch, head, 0), p.q.at[2], p.queries, p.width};
-  const Source<T> keys = {k + offset_of(p.k, batch, head / p.sharing, 0), p.k.at[2], p.keys,
+  const Source<T> queries = {q + offset_of(p.q, batch, head, 0), p.q.token, p.queries, p.width};
+  const Source<T> keys = {k + offset_of(p.k, batch, head / p.sharing, 0), p.k.token, p.keys,
                           p.width};
-  const Source<T> values = {v + offset_of(p.v, batch, head / p.sharing, 0), p.v.at[2], p.keys,
+  const Source<T> values = {v + offset_of(p.v, batch, head / p.sharing, 0), p.v.token, p.keys,
                             p.width};
   const uint end = p.causal ? min(p.keys, group_first + group_rows) : p.keys;
 
   start_stage<S, D>(key_stage, keys, 0, tid);
   Tile<D> sum;
   load_tile(sum, queries, first, lane);
-  const Operand<T, D> query = as_operand<T>(sum);
+  const LeftOperand<T, D> query = as_operand<T>(sum);
   clear(sum);
   real largest[ROW_SETS], total[ROW_SETS];
   EACH(set, ROW_SETS) largest[set] = splat(LOWEST), total[set] = splat(0.0f);
 
-  // Each stage fills while the other is in use.
+  // The values are copied while the keys are multiplied, and the next keys while the values are.
   for (uint column = 0; column < end; column += S::rows) {
     await_stage();
     start_stage<S, D>(value_stage, values, column, tid);
@@ -92,22 +92,23 @@ template <typename T, int D, int Size>
     store_rows(statistics + p.plane, 1, row, rows, inverse);
   }
   if (p.exclusive) exclude_own_value(sum, values, first, lane, p.eps);
-  store_tile(y + offset_of(p.y, batch, head, 0), p.y.at[2], queries, sum, first, lane);
+  store_tile(y + offset_of(p.y, batch, head, 0), p.y.token, queries, sum, first, lane);
 }
 
-// A query's largest score, the reciprocal of its sum, and <dy, y>.
+// For each query the backward pass is given its largest score, the reciprocal of its softmax's sum,
+// and <dy, y>.
 #define STATISTICS 3
 
 // With P the softmax, dS = P * (dy v^T - <dy, y>), one of: dq = scale * dS k, dk = scale * dS^T q,
-// dv = P^T dy. Each has a pass of its own, whose rows are those of its result: no atomics, so the
-// bits repeat, and one accumulator, which fits in registers.
+// dv = P^T dy. `Of` says which. A launch shares out the rows of its result, so it needs no atomics
+// and every run gives the same bits; and it has one accumulator, which fits in registers.
 template <int Of, typename T, int D>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void attention_backward(
     device const T* q [[buffer(0)]],
     device const T* k [[buffer(1)]],
     device const T* v [[buffer(2)]],
     device const T* dy [[buffer(3)]],
-    device const uchar* mask [[buffer(4)]],
+    device const AnyMask* mask [[buffer(4)]],
     device const float* statistics [[buffer(5)]],
     device T* result [[buffer(6)]],
     constant AttentionParams& p [[buffer(7)]],
@@ -128,27 +129,28 @@ template <int Of, typename T, int D>
   const uint group_first =
       (ByQuery ? p.blocks - 1 - group % p.blocks : group % p.blocks) * group_rows;
   const uint first = group_first + tid / SIMD_WIDTH * TILE_ROWS, lane = tid % SIMD_WIDTH;
-  const Source<T> queries = {q + offset_of(p.q, batch, first_head, 0), p.q.at[2], p.queries,
+  const Source<T> queries = {q + offset_of(p.q, batch, first_head, 0), p.q.token, p.queries,
                              p.width};
-  const Source<T> grads = {dy + offset_of(p.y, batch, first_head, 0), p.y.at[2], p.queries,
+  const Source<T> grads = {dy + offset_of(p.y, batch, first_head, 0), p.y.token, p.queries,
                            p.width};
-  const Source<T> keys = {k + offset_of(p.k, batch, key_head, 0), p.k.at[2], p.keys, p.width};
-  const Source<T> values = {v + offset_of(p.v, batch, key_head, 0), p.v.at[2], p.keys, p.width};
+  const Source<T> keys = {k + offset_of(p.k, batch, key_head, 0), p.k.token, p.keys, p.width};
+  const Source<T> values = {v + offset_of(p.v, batch, key_head, 0), p.v.token, p.keys, p.width};
   const uint begin = p.causal && !ByQuery ? group_first : 0;
   const uint end = !ByQuery ? p.queries : p.causal ? min(p.keys, group_first + group_rows) : p.keys;
 
   Tile<D> sum;
   load_tile(sum, ByQuery ? queries : keys, first, lane);
-  const Operand<T, D> for_scores = as_operand<T>(sum);
+  const LeftOperand<T, D> for_scores = as_operand<T>(sum);
   if (Of != PASS_V) load_tile(sum, ByQuery ? grads : values, first, lane);
-  const Operand<T, D> for_slopes = as_operand<T>(sum);
+  const LeftOperand<T, D> for_slopes = as_operand<T>(sum);
   clear(sum);
 
   for (uint i = 0; i < (ByQuery ? 1 : p.sharing) && begin < end; ++i) {
+    // Each turn stages two matrices: `early` for the first product, and `late` for the others.
     Source<T> early = Of == PASS_Q ? values : Of == PASS_K ? grads : queries;
     Source<T> late = Of == PASS_Q ? keys : Of == PASS_K ? queries : grads;
-    early.data += i * (Of == PASS_K ? p.y.at[1] : p.q.at[1]);
-    late.data += i * (Of == PASS_K ? p.q.at[1] : p.y.at[1]);
+    early.data += i * (Of == PASS_K ? p.y.head : p.q.head);
+    late.data += i * (Of == PASS_K ? p.q.head : p.y.head);
     device const float* known =
         statistics + (uint64_t(batch) * p.heads + first_head + i) * p.queries;
     real of_rows[ROW_SETS][STATISTICS];
@@ -191,30 +193,28 @@ template <int Of, typename T, int D>
   }
   EACH_ELEMENT(set, j, Tile<D>) sum.v[set][j] *= Of == PASS_V ? 1.0f : p.scale;
   result += offset_of(p.result, batch, own_head, 0);
-  store_tile(result, p.result.at[2], ByQuery ? queries : keys, sum, first, lane);
+  store_tile(result, p.result.token, ByQuery ? queries : keys, sum, first, lane);
 }
 
-// The third statistic of each query: <dy, y>.
+// dots = <dy, y> for each query, which `attention_backward` needs.
 template <typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void head_dots(
     device const T* dy [[buffer(0)]],
     device const T* y [[buffer(1)]],
     device float* dots [[buffer(2)]],
-    constant HeadRowsParams& p [[buffer(3)]],
+    constant HeadDotsParams& p [[buffer(3)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> P;
   threadgroup float scratch[SCRATCH_FLOATS];
-  const Team team = team_of(p.rows, group, tid);
-  const HeadRow at = head_row(team, p);
+  const Team team = summing(team_of(p.grid.rows, group, tid));
+  const HeadRow at = head_row(team, p.grid);
+  dy += offset_of(p.dy, at);
+  y += offset_of(p.y, at);
   LongSum sum = empty_sum();
-  EACH_BLOCK(block, team, P, 1) {
-    const Slot s = ordered_slot<P>(team, block, 0);
-    add_dot(sum, load<P>(dy + offset_of(p.strides[0], at), s),
-            load<P>(y + offset_of(p.strides[1], at), s));
-  }
+  EACH_SLOT(s, team, P) add_dot(sum, load(dy, s), load(y, s), s);
   const float dot = team_sum(sum, team, scratch);
-  if (team.rank == 0 && team.width > 0) dots[index_of(at, p)] = dot;
+  if (is_leader(team)) dots[index_of(at, p.grid)] = dot;
 }
 
 // variants: attention<T, D, Size> for T in floats; D in 64 128 256; Size in 1 2

@@ -1,10 +1,10 @@
 // Casts. Loading widens to float and storing rounds to nearest even, so `map` is all they need.
 #include "activations.h"
 
-// A cast does so little that the loop's own instructions count.
+// A cast does so little for each element that a CPU gains from a longer turn of the loop.
 template <>
-struct WholeBlock<Identity> {
-  enum { packs = 4 };
+struct MapRegisters<Identity> {
+  enum { count = 4 };
 };
 
 // variants: map<Identity, X, Y> for X in floats; Y in floats

@@ -1,26 +1,28 @@
 // Gated activations.
 #include "activations.h"
 
+#include "params/gate.h"
+
 // y = F(gate) * up
 template <typename F, typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void gated(
     device const T* gate [[buffer(0)]],
     device const T* up [[buffer(1)]],
     device T* y [[buffer(2)]],
-    constant MapParams& p [[buffer(3)]],
+    constant GatedParams& p [[buffer(3)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T> P;
-  constexpr int K = in_flight<P>(MAP_ELEMENTS);
+  typedef Unrolled<PackOf<T>, MAP_ELEMENTS> P;
   const Team team = team_of(p.rows, group, tid);
-  gate += start(team, p.stride[0]);
-  up += start(team, p.stride[1]);
-  y += start(team, p.stride[2]);
-  EACH_BLOCK(block, team, P, K) {
-    P gates[K], ups[K];
-    EACH(k, K) gates[k] = load<P>(gate, slot<P>(team, block, k));
-    EACH(k, K) ups[k] = load<P>(up, slot<P>(team, block, k));
-    EACH(k, K) store(y, slot<P>(team, block, k), apply<F>(gates[k]) * ups[k]);
+  gate += start(team, p.gate);
+  up += start(team, p.up);
+  y += start(team, p.y);
+  EACH_SLOT(s, team, P) {
+    // By accesses: given whole packs, NVIDIA's compiler loads `up` only after computing F.
+    PackOf<T> x[P::accesses], u[P::accesses];
+    EACH_ACCESS(k, s, P) x[k] = load(gate, part(s, k));
+    EACH_ACCESS(k, s, P) u[k] = load(up, part(s, k));
+    EACH_ACCESS(k, s, P) store(y, part(s, k), apply<F>(x[k]) * u[k]);
   }
 }
 
@@ -32,20 +34,17 @@ template <typename F, typename T>
     device const T* up [[buffer(2)]],
     device T* d_gate [[buffer(3)]],
     device T* d_up [[buffer(4)]],
-    constant MapParams& p [[buffer(5)]],
+    constant GatedBackwardParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> P;
   const Team team = team_of(p.rows, group, tid);
-  EACH_BLOCK(block, team, P, 1) {
-    const Slot s = slot<P>(team, block, 0);
-    const P g = load<P>(dy + start(team, p.stride[0]), s);
-    const P x = load<P>(gate + start(team, p.stride[1]), s);
-    const P u = load<P>(up + start(team, p.stride[2]), s);
-    if (p.stride[3] != ABSENT) {
-      store(d_gate + start(team, p.stride[3]), s, apply_gradient<F>(x, g * u));
-    }
-    if (p.stride[4] != ABSENT) store(d_up + start(team, p.stride[4]), s, apply<F>(x) * g);
+  EACH_SLOT(s, team, P) {
+    const P g = load(dy + start(team, p.dy), s);
+    const P x = load(gate + start(team, p.gate), s);
+    const P u = load(up + start(team, p.up), s);
+    if (is_given(p.d_gate)) store(d_gate + start(team, p.d_gate), s, apply_gradient<F>(x, g * u));
+    if (is_given(p.d_up)) store(d_up + start(team, p.d_up), s, apply<F>(x) * g);
   }
 }
 

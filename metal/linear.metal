@@ -1,4 +1,5 @@
-// Linear layers for a few tokens, with their neighbours taken in. M tokens go through at a time.
+// Linear layers for a few tokens, fused with the norm before them and the residual or gate after
+// them. A team takes TEAM_ROWS rows of weights, and multiplies them by M tokens at a time.
 #include "matvec.h"
 
 // y[i] = norm(x) weights[i]^T + biases[i] + residual, for up to three matrices
@@ -33,17 +34,19 @@ template <int M, typename T, typename W, typename Y>
   device Y* y = i == 0 ? y0 : i == 1 ? y1 : y2;
 
   for (uint token = 0; token < p.x.count; token += M) {
-    if (token > 0) threadgroup_barrier(mem_flags::mem_threadgroup); // frees the scratch
+    // All threads must have read the last tokens' sums before the scratch is written again.
+    if (token > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
     Partial<M> sums = no_sums<M>();
     add_products(sums, rows, x + token * p.x.stride, p.x.count - token, norm_weight, p.x, team);
     const Products<M> products = finished(sums, p.x, team, scratch);
+    // Every thread has all the products, so they take turns to store them.
     EACH(m, M)
       EACH(r, TEAM_ROWS) {
         const uint t = token + m, row = first + r;
         const bool mine = team.rank == uint(m * TEAM_ROWS + r) % team.size && team.width > 0;
         if (!mine || t >= p.x.count || row >= matrix.rows) continue;
         const float added = load_one(bias + row, matrix.has_bias) +
-            load_one(residual + t * p.residual_stride + row, p.residual_stride != ABSENT);
+            load_one(residual + t * p.residual.stride + row, is_given(p.residual));
         store_one(y + uint64_t(t) * matrix.rows + row, products.at[m * SUMS + r] + added);
       }
   }
@@ -63,21 +66,22 @@ template <int M, typename T, typename W>
   threadgroup float scratch[M * SUMS * SCRATCH_FLOATS];
   const Team team = team_of(p.blocks, group, tid);
   const uint first = uint(team.row) * (TEAM_ROWS / 2);
-  const WeightRows<T> rows = halves_of(rows_from(gate, p.gate_stride, first, p.rows),
-                                       rows_from(up, p.up_stride, first, p.rows));
+  const WeightRows<T> rows = halves_of(rows_from(gate, p.gate.stride, first, p.rows),
+                                       rows_from(up, p.up.stride, first, p.rows));
   for (uint token = 0; token < p.x.count; token += M) {
-    if (token > 0) threadgroup_barrier(mem_flags::mem_threadgroup); // frees the scratch
+    // All threads must have read the last tokens' sums before the scratch is written again.
+    if (token > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
     Partial<M> sums = no_sums<M>();
     add_products(sums, rows, x + token * p.x.stride, p.x.count - token, norm_weight, p.x, team);
     const Products<M> products = finished(sums, p.x, team, scratch);
     EACH(m, M) {
-      if (team.rank > 0 || team.width == 0 || token + m >= p.x.count) continue;
+      if (!is_leader(team) || token + m >= p.x.count) continue;
       store_gated(y + uint64_t(token + m) * p.rows, products.at + m * SUMS, first, p.rows,
                   p.activation);
     }
   }
 }
 
-// variants: linear<M, T, W, T> for M in 1 4; T in floats; W in T float
-// variants: linear<M, T, T, float> for M in 1 4; T in halves
-// variants: gated_linear<M, T, W> for M in 1 4; T in floats; W in T float
+// variants: linear<M, T, W, T> for M in 1 2 3 4; T in floats; W in T float
+// variants: linear<M, T, T, float> for M in 1 2 3 4; T in halves
+// variants: gated_linear<M, T, W> for M in 1 2 3 4; T in floats; W in T float

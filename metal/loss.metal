@@ -1,5 +1,4 @@
-// Cross entropy. Exponentials are in base 2, of the distance from the row's largest logit.
-#include "index.h"
+// Cross entropy. exp(x - largest) is computed as exp2((x - largest) * log2(e)).
 #include "maths.h"
 #include "report.h"
 #include "team.h"
@@ -10,84 +9,79 @@ struct PowerOfTwo {
   static INLINE real value(real x) { return power_of_two(x); }
 };
 
-// Other rows have no loss and no gradient. A GPU reports a bad target late, and training goes on
-// until then.
-INLINE bool counts(int64_t target, constant LossParams& p) {
-  return target != p.ignore_index && target >= 0 && target < int64_t(p.classes);
+// Whether a row has a loss and a gradient. A target that is no class has neither: a GPU reports it
+// late, and training goes on until then.
+INLINE bool counts(int64_t target, constant Classes& classes) {
+  return target != classes.ignore_index && target >= 0 && target < classes.count;
 }
 
 // loss = logsumexp(logits) - logits[target], in one pass. `statistics` gets each row's largest
 // logit and the log2 of its sum.
-template <typename T>
+template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void row_losses(
     device const T* logits [[buffer(0)]],
-    device const int* targets [[buffer(1)]],
+    device const I* targets [[buffer(1)]],
     device float* losses [[buffer(2)]],
     device float* statistics [[buffer(3)]],
-    constant LossParams& p [[buffer(4)]],
+    constant RowLossesParams& p [[buffer(4)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T> P;
-  constexpr int K = SIMD_WIDTH > 1 ? in_flight<P>(LOSS_ELEMENTS) : 4;
+  typedef Unrolled<PackOf<T>, LOSS_ELEMENTS> P;
   threadgroup float scratch[2 * SCRATCH_FLOATS];
-  const Team team = team_of(p.map.rows, group, tid);
-  logits += start(team, p.map.stride[0]);
+  const Team team = summing(team_of(p.rows, group, tid));
+  logits += start(team, p.logits);
 
+  // Each thread keeps its largest logit so far, and rescales its sum when that changes.
   real largest = splat(LOWEST), sum = splat(0.0f);
-  EACH_BLOCK(block, team, P, K) {
-    P x[K];
-    EACH(k, K) x[k] = load<P>(logits, ordered_slot<P>(team, block, k));
-    EACH(k, K) x[k] = padded(x[k], ordered_slot<P>(team, block, k), -INFINITY);
+  EACH_MASKED_SLOT(s, team, P) {
+    const P x = padded(load(logits, s), s, -INFINITY);
     const real before = largest;
-    EACH(k, K)
-      EACH(i, P::reals) largest = max(largest, x[k].v[i]);
+    EACH(i, P::reals) largest = max(largest, x.v[i]);
     real recent = splat(0.0f);
-    EACH(k, K)
-      EACH(i, P::reals) recent += power_of_two((x[k].v[i] - largest) * LOG2_E);
+    EACH(i, P::reals) recent += power_of_two((x.v[i] - largest) * LOG2_E);
     sum = fma(sum, power_of_two((before - largest) * LOG2_E), recent);
   }
   const float top = across_team<Larger>(max_of(largest), team, scratch);
   const float own = sum_of(sum * power_of_two((largest - top) * LOG2_E));
   const float total = across_team<Plus>(own, team, scratch + SCRATCH_FLOATS);
-  if (team.rank > 0 || team.width == 0) return;
+  if (!is_leader(team)) return;
 
   const float log2_sum = first_of(precise::log2(splat(total)));
-  const int64_t target = load_index(targets, team.row, p.wide_targets);
-  losses[team.row] = counts(target, p) ? (top - load_one(logits + target)) + log2_sum * LN_2 : 0.0f;
+  const int64_t target = targets[team.row];
+  losses[team.row] =
+      counts(target, p.classes) ? (top - load_one(logits + target)) + log2_sum * LN_2 : 0.0f;
   statistics[2 * team.row] = top;
   statistics[2 * team.row + 1] = log2_sum;
 }
 
 // The sum or the mean of the losses, and what it was divided by. One team takes them all, and
 // reports a target that is neither a class nor ignored.
-template <typename T>
+template <typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void total_loss(
-    device const T* losses [[buffer(0)]],
-    device const int* targets [[buffer(1)]],
-    device T* loss [[buffer(2)]],
-    device T* divisor [[buffer(3)]],
+    device const float* losses [[buffer(0)]],
+    device const I* targets [[buffer(1)]],
+    device float* loss [[buffer(2)]],
+    device float* divisor [[buffer(3)]],
     device Report* report [[buffer(4)]],
-    constant LossParams& p [[buffer(5)]],
+    constant TotalLossParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T> P;
+  typedef PackOf<float> P;
   threadgroup float scratch[3 * SCRATCH_FLOATS];
-  const Team team = team_of(p.map.rows, group, tid);
+  const Team team = summing(team_of(p.rows, group, tid));
   LongSum sum = empty_sum();
-  EACH_BLOCK(block, team, P, 1) {
-    add_dot(sum, load<P>(losses, ordered_slot<P>(team, block, 0)), filled<P>(1.0f));
-  }
+  EACH_SLOT(s, team, P) add_dot(sum, load(losses, s), filled<P>(1.0f), s);
   uint counted = 0;
-  int64_t bad = p.ignore_index; // until this thread meets a bad target
+  int64_t bad = p.classes.ignore_index; // until this thread meets a bad target
   for (uint i = team.rank; i < team.width; i += team.size) {
-    const int64_t target = load_index(targets, i, p.wide_targets);
-    counted += counts(target, p);
-    if (!counts(target, p) && bad == p.ignore_index) bad = target;
+    const int64_t target = targets[i];
+    counted += counts(target, p.classes);
+    if (!counts(target, p.classes) && bad == p.classes.ignore_index) bad = target;
   }
   const float total = team_sum(sum, team, scratch);
   const float count = across_team<Plus>(float(counted), team, scratch + SCRATCH_FLOATS);
-  // Of the threads that met one, the first reports.
-  const float claim = bad == p.ignore_index ? 0.0f : float(team.size - team.rank);
+  // Only one thread may report: the first of those that met a bad target.
+  const float claim = bad == p.classes.ignore_index ? 0.0f : float(team.size - team.rank);
   const float best_claim = across_team<Larger>(claim, team, scratch + 2 * SCRATCH_FLOATS);
   if (claim > 0.0f && claim == best_claim) complain(report, p.complaint, bad);
   if (tid > 0) return;
@@ -97,41 +91,35 @@ template <typename T>
   *loss = p.mean ? total / rows : total;
 }
 
-// d_logits = (softmax(logits) - onehot(target)) * scale, for some of the columns. Without
+// d_logits = (softmax(logits) - onehot(target)) * d_loss, for some of the columns. Without
 // `logits` it works in place, since Metal does not let two buffer arguments overlap.
-template <typename T>
+template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void loss_backward(
     device const T* logits [[buffer(0)]],
     device T* d_logits [[buffer(1)]],
-    device const int* targets [[buffer(2)]],
-    device const float* statistics [[buffer(3)]],
-    device const uchar* scales [[buffer(4)]],
-    constant LossParams& p [[buffer(5)]],
+    device const float* d_loss [[buffer(2)]],
+    device const I* targets [[buffer(3)]],
+    device const float* statistics [[buffer(4)]],
+    constant LossBackwardParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T> P;
-  constexpr int K = in_flight<P>(MAP_ELEMENTS);
-  const Team team = team_of(p.map.rows, group, tid);
-  d_logits += start(team, p.map.stride[1]);
-  logits = p.map.stride[0] == ABSENT ? d_logits : logits + start(team, p.map.stride[0]);
-  const int64_t target = load_index(targets, team.row, p.wide_targets);
-  const int64_t in_piece =
-      (counts(target, p) ? target : -1) - p.first_column - int64_t(team.column);
+  typedef Unrolled<PackOf<T>, MAP_ELEMENTS> P;
+  const Team team = team_of(p.rows, group, tid);
+  d_logits += start(team, p.d_logits);
+  logits = is_given(p.logits) ? logits + start(team, p.logits) : d_logits;
+  const int64_t target = targets[team.row];
+  const bool counted = counts(target, p.classes);
+  const int64_t in_piece = (counted ? target : -1) - p.first_column - int64_t(team.column);
   const int column = in_piece >= 0 && in_piece < int64_t(team.width) ? int(in_piece) : -1;
   const float top = statistics[2 * team.row], log2_sum = statistics[2 * team.row + 1];
-  const float scale = row_scalar(scales, p.scale, team.row);
-  EACH_BLOCK(block, team, P, K) {
-    P x[K];
-    EACH(k, K) x[k] = load<P>(logits, slot<P>(team, block, k));
-    EACH(k, K) {
-      const Slot s = slot<P>(team, block, k);
-      const P softmax = apply<PowerOfTwo>((x[k] - top) * LOG2_E - log2_sum);
-      const P gradient = (softmax - one_at<P>(column, s)) * scale;
-      store(d_logits, s, counts(target, p) ? gradient : filled<P>(0.0f));
-    }
+  const float scale = d_loss[team.row * p.d_loss.stride];
+  EACH_SLOT(s, team, P) {
+    const P softmax = apply<PowerOfTwo>((load(logits, s) - top) * LOG2_E - log2_sum);
+    const P gradient = (softmax - one_at(column, s)) * scale;
+    store(d_logits, s, counted ? gradient : filled<P>(0.0f));
   }
 }
 
-// variants: row_losses<T> for T in floats
-// variants: total_loss<T> for T in float
-// variants: loss_backward<T> for T in floats
+// variants: row_losses<T, I> for T in floats; I in int int64_t
+// variants: total_loss<I> for I in int int64_t
+// variants: loss_backward<T, I> for T in floats; I in int int64_t

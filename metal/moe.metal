@@ -1,15 +1,22 @@
-// Mixtures of experts. An id outside the experts counts as an expert whose result is zero.
-#include "index.h"
+// Mixtures of experts. A choice is a token together with one of the k experts that it was routed
+// to. An id outside the experts counts as an expert whose result is zero.
 #include "matvec.h"
 
 #include "params/moe.h"
 
-INLINE float weight_of(device const uchar* weights,
+INLINE int64_t offset_of(constant ChoiceStrides& strides, uint64_t token, uint k) {
+  return int64_t(token) * strides.token + k * strides.choice;
+}
+
+INLINE float weight_of(device const AnyFloat* weights,
                        constant Choices& choices,
                        uint64_t token,
                        uint k) {
-  return row_scalar(weights, choices.weights,
-                    token * choices.token_stride + k * choices.choice_stride);
+  return row_scalar(weights, choices.weights, offset_of(choices.strides, token, k));
+}
+
+INLINE bool is_expert(int64_t id, constant Experts& experts) {
+  return id >= 0 && id < int64_t(experts.count);
 }
 
 // y[t] = the sum over k of weights[t, k] * values[t, k]
@@ -17,24 +24,24 @@ template <typename V, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_combine(
     device Y* y [[buffer(0)]],
     device const V* values [[buffer(1)]],
-    device const uchar* weights [[buffer(2)]],
+    device const AnyFloat* weights [[buffer(2)]],
     constant CombineParams& p [[buffer(3)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<V, Y> P;
-  constexpr int K = SIMD_WIDTH > 1 ? in_flight<P>(MAP_ELEMENTS) : 8;
-  const Team team = team_of(p.map.rows, group, tid);
-  values += start(team, p.values.at[0]);
-  y += start(team, p.map.stride[0]);
-  EACH_BLOCK(block, team, P, K) {
-    P sums[K], v[K];
-    EACH(i, K) sums[i] = filled<P>(0.0f);
+  typedef Unrolled<PackOf<V, Y>, MAP_ELEMENTS, 8> P;
+  const Team team = team_of(p.rows, group, tid);
+  values += offset_of(p.values, team.row, 0) + int64_t(team.column);
+  y += start(team, p.y);
+  EACH_SLOT(s, team, P) {
+    P sum = filled<P>(0.0f);
     for (uint k = 0; k < p.choices.count; ++k) {
-      EACH(i, K) v[i] = load<P>(values + k * p.values.at[1], slot<P>(team, block, i));
+      // An access at a time, which lets NVIDIA's compiler load two choices' values at once.
+      PackOf<V, Y> v[P::accesses];
+      EACH_ACCESS(i, s, P) v[i] = load(values + k * p.values.choice, part(s, i));
       const float weight = weight_of(weights, p.choices, team.row, k);
-      EACH(i, K) sums[i] = mad(v[i], weight, sums[i]);
+      EACH_ACCESS(i, s, P) set_part(sum, i, mad(v[i], weight, part(sum, i)));
     }
-    EACH(i, K) store(y, slot<P>(team, block, i), sums[i]);
+    store(y, s, sum);
   }
 }
 
@@ -62,7 +69,7 @@ INLINE float exponential(float x) {
   return first_of(precise::exp(splat(x)));
 }
 
-// The largest k of softmax(logits) and their ids. A team is at most a SIMD group here.
+// The largest k of softmax(logits) and their ids. The host keeps a team within one SIMD group.
 template <typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_route(
     device const T* logits [[buffer(0)]],
@@ -71,8 +78,8 @@ template <typename T>
     constant RouteParams& p [[buffer(3)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  const Team team = team_of(p.map.rows, group, tid);
-  logits += start(team, p.map.stride[0]);
+  const Team team = team_of(p.rows, group, tid);
+  logits += start(team, p.logits);
   const Ranked first = next_after(Ranked{INFINITY, -1.0f}, logits, team);
 
   float own = 0.0f;
@@ -81,7 +88,7 @@ template <typename T>
   }
   float sum = across_lanes<Plus>(own, team.size);
   if (p.renormalise) {
-    sum *= 0.0f; // keeps a NaN
+    sum *= 0.0f; // zero, unless a logit is NaN
     Ranked chosen = first;
     for (uint k = 0; k < p.choices; ++k, chosen = next_after(chosen, logits, team)) {
       sum += exponential(chosen.logit - first.logit);
@@ -89,7 +96,7 @@ template <typename T>
   }
   Ranked chosen = first;
   for (uint k = 0; k < p.choices; ++k, chosen = next_after(chosen, logits, team)) {
-    if (team.rank > 0 || team.width == 0) continue;
+    if (!is_leader(team)) continue;
     store_one(weights + team.row * p.choices + k, exponential(chosen.logit - first.logit) / sum);
     ids[team.row * p.choices + k] = chosen.id < INFINITY ? int(chosen.id) : 0;
   }
@@ -97,12 +104,12 @@ template <typename T>
 
 // With e = ids[t, k]: y[t, k] = activation(norm(x[t]) gate[e]^T) * (norm(x[t]) up[e]^T).
 // Each expert's matrix holds its gate above its up.
-template <typename T, typename W>
+template <typename T, typename W, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_gate_up(
     device const T* x [[buffer(0)]],
     device const W* norm_weight [[buffer(1)]],
     device const T* gate_up [[buffer(2)]],
-    device const int* ids [[buffer(3)]],
+    device const I* ids [[buffer(3)]],
     device T* y [[buffer(4)]],
     constant GateUpParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
@@ -111,9 +118,9 @@ template <typename T, typename W>
   const Team team = team_of(p.blocks, group, tid);
   const uint choice = uint(team.row) / p.experts.blocks, rows = p.experts.rows;
   const uint first = uint(team.row) % p.experts.blocks * (TEAM_ROWS / 2);
-  const int64_t id = load_index(ids, choice, p.experts.wide_ids), stride = p.experts.strides.at[1];
-  const bool found = id >= 0 && id < int64_t(p.experts.count);
-  gate_up += found ? id * p.experts.strides.at[0] : 0;
+  const int64_t id = ids[choice], stride = p.experts.strides.row;
+  const bool found = is_expert(id, p.experts);
+  gate_up += found ? id * p.experts.strides.expert : 0;
   const WeightRows<T> both = halves_of(rows_from(gate_up, stride, first, rows),
                                        rows_from(gate_up + rows * stride, stride, first, rows));
   Partial<1> sums = no_sums<1>();
@@ -121,7 +128,7 @@ template <typename T, typename W>
     add_products(sums, both, x + choice / p.choices * p.x.stride, 1, norm_weight, p.x, team);
   Products<1> products = finished(sums, p.x, team, scratch);
   EACH(r, TEAM_ROWS) products.at[r] = found ? products.at[r] : 0.0f;
-  if (team.rank > 0 || team.width == 0) return;
+  if (!is_leader(team)) return;
   store_gated(y + uint64_t(choice) * rows, products.at, first, rows, p.activation);
 }
 
@@ -135,20 +142,20 @@ INLINE void add_scaled(thread Partial<1>& total,
                        Team team) {
   Partial<1> sums = no_sums<1>();
   add_products(sums, rows, x, 1, x, plain, team);
-  EACH(r, TEAM_ROWS) total.at[r] = fma(sums.at[r], factor, total.at[r]);
+  EACH(r, TEAM_ROWS) total.at[0][r] = fma(sums.at[0][r], factor, total.at[0][r]);
 }
 
 // y[t] = residual[t] + the sum over k of weights[t, k] * (hidden[t, k] down[ids[t, k]]^T)
 //        + sigmoid(shared_gate[t]) * (shared_hidden[t] shared_down^T)
-template <typename T, typename Y>
+template <typename T, typename I, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_down(
     device const T* hidden [[buffer(0)]],
     device const T* down [[buffer(1)]],
-    device const int* ids [[buffer(2)]],
-    device const uchar* weights [[buffer(3)]],
+    device const I* ids [[buffer(2)]],
+    device const AnyFloat* weights [[buffer(3)]],
     device const T* shared_hidden [[buffer(4)]],
     device const T* shared_down [[buffer(5)]],
-    device const uchar* shared_gate [[buffer(6)]],
+    device const AnyFloat* shared_gate [[buffer(6)]],
     device const Y* residual [[buffer(7)]],
     device Y* y [[buffer(8)]],
     constant DownParams& p [[buffer(9)]],
@@ -158,90 +165,88 @@ template <typename T, typename Y>
   const Team team = team_of(p.blocks, group, tid);
   const uint token = uint(team.row) / p.experts.blocks, rows = p.experts.rows;
   const uint first = uint(team.row) % p.experts.blocks * TEAM_ROWS;
+  // The team splits into crews, which take the experts in turn, and the shared one after them.
+  const uint size_log2 = team_size_log2(p.expert_threads_log2);
+  const uint crews = team.size >> size_log2, own = team.rank >> size_log2;
+  Team crew = team;
+  crew.size = 1u << size_log2;
+  crew.rank = team.rank & (crew.size - 1);
 
   Partial<1> total = no_sums<1>();
-  for (uint k = 0; k < p.choices.count; ++k) {
-    const int64_t id = load_index(ids, uint64_t(token) * p.choices.count + k, p.experts.wide_ids);
-    if (id < 0 || id >= int64_t(p.experts.count)) continue;
-    device const T* expert = down + id * p.experts.strides.at[0];
+  uint k = own;
+  for (; k < p.choices.count; k += crews) {
+    const int64_t id = ids[uint64_t(token) * p.choices.count + k];
+    if (!is_expert(id, p.experts)) continue;
+    device const T* expert = down + id * p.experts.strides.expert;
     add_scaled(total, weight_of(weights, p.choices, token, k),
-               rows_from(expert, p.experts.strides.at[1], first, rows),
-               hidden + offset_of(p.hidden, token, k, 0), p.plain, team);
+               rows_from(expert, p.experts.strides.row, first, rows),
+               hidden + offset_of(p.hidden, token, k), p.plain, crew);
   }
-  if (p.shared_width > 0) {
+  if (p.shared_width > 0 && k == p.choices.count) {
     const float gate =
         first_of(maths::sigmoid(splat(row_scalar(shared_gate, p.shared_gate, token))));
     add_scaled(total, p.shared_is_gated ? gate : 1.0f,
-               rows_from(shared_down, p.shared_weight_stride, first, rows),
-               shared_hidden + token * p.shared_hidden_stride, p.plain,
-               with_width(team, p.shared_width));
+               rows_from(shared_down, p.shared_down.stride, first, rows),
+               shared_hidden + token * p.shared_hidden.stride, p.plain,
+               with_width(crew, p.shared_width));
   }
   const Products<1> products = finished(total, p.plain, team, scratch);
   EACH(r, TEAM_ROWS) {
     const uint row = first + r;
-    if (team.rank > 0 || team.width == 0 || row >= rows) continue;
-    const float added =
-        load_one(residual + token * p.residual_stride + row, p.residual_stride != ABSENT);
+    if (!is_leader(team) || row >= rows) continue;
+    const float added = load_one(residual + token * p.residual.stride + row, is_given(p.residual));
     store_one(y + uint64_t(token) * rows + row, products.at[r] + added);
   }
 }
 
-// The three kernels below serve calls that need gradients. A choice c is a token and one of its
-// k experts, and e = ids[c].
+// The three kernels below serve calls that need gradients. c is a choice, and e = ids[c].
 
 // y[c, r] = <x[c], matrices[e, r]>
-template <typename T>
+template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_products(
     device const float* x [[buffer(0)]],
     device const T* matrices [[buffer(1)]],
-    device const int* ids [[buffer(2)]],
+    device const I* ids [[buffer(2)]],
     device float* y [[buffer(3)]],
     constant ProductsParams& p [[buffer(4)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T, float> P;
   threadgroup float scratch[SCRATCH_FLOATS];
-  const Team team = team_of(p.map.rows, group, tid);
+  const Team team = summing(team_of(p.rows, group, tid));
   const uint choice = uint(team.row) / p.experts.rows, row = uint(team.row) % p.experts.rows;
-  const int64_t id = load_index(ids, choice, p.experts.wide_ids);
-  const bool found = id >= 0 && id < int64_t(p.experts.count);
-  x += offset_of(p.x, choice / p.choices, choice % p.choices, 0);
-  matrices += offset_of(p.experts.strides, found ? uint(id) : 0, row, 0);
+  const bool found = is_expert(ids[choice], p.experts);
+  x += offset_of(p.x, choice / p.choices, choice % p.choices);
+  matrices += (found ? ids[choice] : 0) * p.experts.strides.expert + row * p.experts.strides.row;
   LongSum sum = empty_sum();
-  EACH_BLOCK(block, team, P, 1) {
-    const Slot s = ordered_slot<P>(team, block, 0);
-    add_dot(sum, load<P>(x, s), load<P>(matrices, s));
-  }
+  EACH_SLOT(s, team, P) add_dot(sum, load(x, s), load(matrices, s), s);
   const float dot = team_sum(sum, team, scratch);
-  if (team.rank == 0 && team.width > 0) y[team.row] = found ? dot : 0.0f;
+  if (is_leader(team)) y[team.row] = found ? dot : 0.0f;
 }
 
 // dx[c] = the sum over r of dy[c, r] * matrices[e, r]
-template <typename T>
+template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_products_dx(
     device float* dx [[buffer(0)]],
     device const T* matrices [[buffer(1)]],
-    device const int* ids [[buffer(2)]],
+    device const I* ids [[buffer(2)]],
     device const float* dy [[buffer(3)]],
     constant ProductsParams& p [[buffer(4)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T, float> P;
-  constexpr int K = in_flight<P>(MAP_ELEMENTS);
-  const Team team = team_of(p.map.rows, group, tid);
-  const int64_t id = load_index(ids, team.row, p.experts.wide_ids);
-  const uint rows = id >= 0 && id < int64_t(p.experts.count) ? p.experts.rows : 0;
-  matrices += (rows > 0 ? id * p.experts.strides.at[0] : 0) + int64_t(team.column);
+  typedef Unrolled<PackOf<T, float>, MAP_ELEMENTS> P;
+  const Team team = team_of(p.rows, group, tid);
+  const int64_t id = ids[team.row];
+  const uint rows = is_expert(id, p.experts) ? p.experts.rows : 0;
+  matrices += (rows > 0 ? id * p.experts.strides.expert : 0) + int64_t(team.column);
   dy += team.row * p.experts.rows;
-  dx += start(team, p.map.stride[0]);
-  EACH_BLOCK(block, team, P, K) {
-    P sums[K];
-    EACH(i, K) sums[i] = filled<P>(0.0f);
+  dx += start(team, p.gradient);
+  EACH_SLOT(s, team, P) {
+    P sum = filled<P>(0.0f);
     for (uint r = 0; r < rows; ++r) {
-      device const T* row = matrices + r * p.experts.strides.at[1];
-      EACH(i, K) sums[i] = mad(load<P>(row, slot<P>(team, block, i)), dy[r], sums[i]);
+      sum = mad(load(matrices + r * p.experts.strides.row, s), dy[r], sum);
     }
-    EACH(i, K) store(dx, slot<P>(team, block, i), sums[i]);
+    store(dx, s, sum);
   }
 }
 
@@ -257,31 +262,28 @@ template <typename T>
     constant ProductsParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T, float> P;
-  constexpr int K = in_flight<P>(MAP_ELEMENTS);
-  const Team team = team_of(p.map.rows, group, tid);
+  typedef Unrolled<PackOf<T, float>, MAP_ELEMENTS> P;
+  const Team team = team_of(p.rows, group, tid);
   const uint expert = uint(team.row) / p.experts.rows;
   const uint first = uint(starts[expert]), end = uint(starts[expert + 1]);
   x += team.column;
   dy += uint(team.row) % p.experts.rows;
-  d_matrices += start(team, p.map.stride[0]);
-  EACH_BLOCK(block, team, P, K) {
-    P sums[K];
-    EACH(i, K) sums[i] = filled<P>(0.0f);
+  d_matrices += start(team, p.gradient);
+  EACH_SLOT(s, team, P) {
+    P sum = filled<P>(0.0f);
     for (uint n = first; n < end; ++n) {
       const uint choice = uint(order[n]);
-      device const float* row = x + offset_of(p.x, choice / p.choices, choice % p.choices, 0);
-      const float factor = dy[uint64_t(choice) * p.experts.rows];
-      EACH(i, K) sums[i] = mad(load<P>(row, slot<P>(team, block, i)), factor, sums[i]);
+      device const float* row = x + offset_of(p.x, choice / p.choices, choice % p.choices);
+      sum = mad(load(row, s), dy[uint64_t(choice) * p.experts.rows], sum);
     }
-    EACH(i, K) store(d_matrices, slot<P>(team, block, i), sums[i]);
+    store(d_matrices, s, sum);
   }
 }
 
 // variants: moe_combine<V, Y> for V in floats; Y in V float
 // variants: moe_route<T> for T in floats
-// variants: moe_gate_up<T, W> for T in floats; W in T float
-// variants: moe_down<T, Y> for T in floats; Y in T float
-// variants: moe_products<T> for T in floats
-// variants: moe_products_dx<T> for T in floats
+// variants: moe_gate_up<T, W, I> for T in floats; W in T float; I in int int64_t
+// variants: moe_down<T, I, Y> for T in floats; I in int int64_t; Y in T float
+// variants: moe_products<T, I> for T in floats; I in int int64_t
+// variants: moe_products_dx<T, I> for T in floats; I in int int64_t
 // variants: moe_products_dw<T> for T in floats

@@ -3,13 +3,6 @@
 
 #include "params/rope.h"
 
-// A pack of a head from `column` on, after the head's norm.
-template <typename X, typename Y, typename P, typename W>
-INLINE P after_norm(
-    P x, device const W* weight, uint column, Slot s, float scale, constant NormOptions& norm) {
-  return rounded<Y>(normalised<X>(x, scale, norm) * load_weight<P>(weight + column, s, norm));
-}
-
 // With a head's rotating channels cut in halves: y1 = x1 cos1 - x2 sin1, y2 = x2 cos2 + x1 sin2.
 // Backward is the transpose, which has -sin2 for sin1 and -sin1 for sin2.
 template <typename X, typename W, typename Y>
@@ -37,16 +30,16 @@ template <typename X, typename W, typename Y>
   device Y* y = is_q ? q_out + offset_of(p.q.output, batch, head, token)
                      : k_out + offset_of(p.k.output, batch, head, token);
   device const W* weight = is_q ? q_weight : k_weight;
-  cosines += offset_of(p.cos, batch, token, 0);
-  sines += offset_of(p.sin, batch, token, 0);
+  cosines += batch * p.cos.batch + token * p.cos.token;
+  sines += batch * p.sin.batch + token * p.sin.token;
 
   float scale = 1.0f;
   if (p.normalise) {
+    typedef Pack<P::access_reals, 2> Twice;
     LongSum squares = empty_sum();
-    EACH_BLOCK(block, team, P, 2) {
-      P xs[2];
-      EACH(i, 2) xs[i] = load<P>(x, ordered_slot<P>(team, block, i));
-      EACH(i, 2) add_dot(squares, xs[i], xs[i]);
+    EACH_SLOT(s, summing(team), Twice) {
+      const Twice xs = load(x, s);
+      add_dot(squares, xs, xs, s);
     }
     scale = inverse_rms(team_sum(squares, team, scratch), team.width, p.norm);
   }
@@ -54,24 +47,23 @@ template <typename X, typename W, typename Y>
 
   const Team rotating = with_width(team, p.pairs);
   const float sign = p.backward ? -1.0f : 1.0f;
-  EACH_BLOCK(block, rotating, P, 1) {
-    const Slot s = slot<P>(rotating, block, 0);
-    P x1 = load<P>(x, s), x2 = load<P>(x + p.pairs, s);
-    const P cos1 = load<P>(cosines, s), cos2 = load<P>(cosines + p.pairs, s);
-    const P sin1 = load<P>(sines + (p.backward ? p.pairs : 0), s) * -sign;
-    const P sin2 = load<P>(sines + (p.backward ? 0 : p.pairs), s) * sign;
+  EACH_SLOT(s, rotating, P) {
+    P x1 = load(x, s), x2 = load(x + p.pairs, s);
+    const P cos1 = load(cosines, s), cos2 = load(cosines + p.pairs, s);
+    const P sin1 = load(sines + (p.backward ? p.pairs : 0), s) * -sign;
+    const P sin2 = load(sines + (p.backward ? 0 : p.pairs), s) * sign;
     if (p.normalise) {
-      x1 = after_norm<X, Y>(x1, weight, 0, s, scale, p.norm);
-      x2 = after_norm<X, Y>(x2, weight, p.pairs, s, scale, p.norm);
+      x1 = rounded<Y>(normalised<X>(x1, scale, weight, s, p.norm));
+      x2 = rounded<Y>(normalised<X>(x2, scale, weight + p.pairs, s, p.norm));
     }
     store(y, s, mad(x2, sin1, x1 * cos1));
     store(y + p.pairs, s, mad(x1, sin2, x2 * cos2));
   }
+  // The channels after the rotating ones only go through the norm.
   const Team passing = with_width(team, team.width - 2 * p.pairs);
-  EACH_BLOCK(block, passing, P, 1) {
-    const Slot s = slot<P>(passing, block, 0);
-    P rest = load<P>(x + 2 * p.pairs, s);
-    if (p.normalise) rest = after_norm<X, Y>(rest, weight, 2 * p.pairs, s, scale, p.norm);
+  EACH_SLOT(s, passing, P) {
+    P rest = load(x + 2 * p.pairs, s);
+    if (p.normalise) rest = rounded<Y>(normalised<X>(rest, scale, weight + 2 * p.pairs, s, p.norm));
     store(y + 2 * p.pairs, s, rest);
   }
 }

@@ -18,6 +18,7 @@ struct Traits {
   uint32_t resident_groups;         // enough to fill the device
   uint32_t tile_rows;               // see metal/lib/tile.h
   uint32_t key_tile_size;           // of untuned attention
+  bool simd_group_matvec = false;   // one SIMD group takes whole rows of a matrix-vector product
   uint64_t slice_work = UINT64_MAX; // the most for one launch, where a watchdog times them
 };
 
@@ -30,7 +31,7 @@ struct Dispatch {
   uint64_t groups;
   uint32_t threads;    // in a group
   uint64_t group_work; // about the elements that a group handles
-  bool aligned;        // see `Slot` in metal/lib/pack.h
+  bool aligned;        // see `Slot` in metal/lib/slot.h
 };
 
 // Where a tensor starts: at an offset from `buffer`, which is null if the offset is an address.

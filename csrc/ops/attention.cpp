@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t WIDEST_HEAD = 256;
 // The kernels take head sizes that are multiples of this.
 constexpr int64_t HEAD_STEP = 8;
-// As many multiplications take about as long as reading one element.
+// For estimates of work: this many multiplications take about as long as reading one element.
 constexpr int64_t PRODUCTS_IN_AN_ELEMENT = 32;
 
 struct Inputs {
@@ -94,10 +94,10 @@ class Sweep {
       : launch(kernel, in.q.device()) {
     REQUIRE(call, std::max(in.q.size(2), in.k.size(2)) < 1 << 30,
             "there must be under 2^30 tokens");
-    p.q = launch.strided(in.q);
-    p.k = launch.strided(in.k);
-    p.v = launch.strided(in.v);
-    p.y = launch.strided(y);
+    p.q = launch.strided<HeadStrides>(in.q);
+    p.k = launch.strided<HeadStrides>(in.k);
+    p.v = launch.strided<HeadStrides>(in.v);
+    p.y = launch.strided<HeadStrides>(y);
     bind_mask(in);
     launch.elements(statistics);
     p.plane = statistics.defined() && statistics.numel() ? statistics.stride(0) : 0;
@@ -131,14 +131,15 @@ class Sweep {
       if (p.mask_kind == MASK_FLOAT && dtype != at::kFloat)
         mask = copied(mask, mask.sizes(), at::kFloat);
       mask = mask.expand_symint(in.scores());
-      p.mask = {{mask.stride(0), mask.stride(1), mask.stride(2)}};
+      p.mask = {mask.stride(0), mask.stride(1), mask.stride(2)};
       p.mask_key_stride = mask.stride(3);
     }
     launch.elements(mask);
   }
 };
 
-// With `exclusive_eps` the result is projected. `keep` is for a later backward pass.
+// With `exclusive_eps`, each token's result loses its part along that token's value. With `keep`,
+// the softmax's statistics are returned for the backward pass.
 std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
                                              const OptionalTensor& mask, bool causal,
                                              std::optional<double> scale,
@@ -183,8 +184,11 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
   const Tensor grad = given_grad.stride(3) == 1 ? given_grad : contiguous(given_grad);
   const Tensor statistics = call.empty({3, q.size(0), q.size(1), q.size(2)}, at::kFloat);
   copy_into(statistics.narrow(0, 0, 2), kept);
-  HeadRows dots(call, variant("head_dots", {dtype}), {grad, y});
-  dots.launch.elements(statistics[2]).run(dots.params);
+  Launch dots = head_rows_launch(variant("head_dots", {dtype}), grad);
+  const HeadDotsParams params{.grid = head_rows(call, dots, grad),
+                              .dy = dots.strided<HeadStrides>(grad),
+                              .y = dots.strided<HeadStrides>(y)};
+  dots.elements(statistics[2]).run(params);
 
   const Tiling tiling(route_of(call, route), in);
   constexpr const char* PASSES[] = {"PASS_Q", "PASS_K", "PASS_V"};
@@ -196,7 +200,7 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
     }
     Sweep sweep(call, variant("attention_backward", {PASSES[pass], dtype, padded_width(q)}), in,
                 grad, statistics);
-    sweep.p.result = sweep.launch.strided(results[pass]);
+    sweep.p.result = sweep.launch.strided<HeadStrides>(results[pass]);
     sweep.run(inputs[pass], pass == PASS_Q ? k.size(2) : q.size(2) * sweep.p.sharing, tiling);
   }
   return {results[0], results[1], results[2]};
@@ -306,7 +310,7 @@ Tensor torch_route(Inputs in) {
   return unattended.defined() ? y.masked_fill(unattended, 0) : y;
 }
 
-// Channels of zeros, up to a head size that the kernels take, change no score.
+// Pads the heads with zeros up to a size that the kernels take, which changes no score.
 Tensor fused_route(Inputs in, std::optional<double> exclusive_eps, std::string_view route) {
   const c10::SymInt width = in.q.sym_size(3);
   const bool padded = width % HEAD_STEP != 0;

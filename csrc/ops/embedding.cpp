@@ -32,15 +32,18 @@ Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_d
   check_vocabulary(call, ids, table.sym_size(0));
   const Tensor y = call.empty(rows_for(ids, table.sym_size(1)), out_dtype);
   if (!needs_work(y)) return y;
-  Launch launch(variant("embedding_gather", {table.scalar_type(), out_dtype}), y.device(),
-                Matrix::by_last_dimension(y.sizes()), Teams::on_pieces());
-  launch.other_rows(table).elements(contiguous(ids)).rows(y);
-  launch.run(
-      EmbeddingParams{launch.map(), table.size(0), ids.scalar_type() == at::kLong, float(scale)});
+  Launch launch(variant("embedding_gather", {table.scalar_type(), ids.scalar_type(), out_dtype}),
+                y.device(), Matrix::by_last_dimension(y.sizes()), Teams::on_pieces());
+  launch.run(EmbeddingParams{.rows = launch.grid(),
+                             .table = launch.other_rows(table),
+                             .y = launch.elements(contiguous(ids)).rows(y),
+                             .vocabulary = table.size(0),
+                             .scale = float(scale)});
   return y;
 }
 
-// Torch's sort of int64 is reported to be wrong on MPS. An id outside the table stays outside.
+// The ids as a flat tensor to sort. Torch's sort of int64 is reported to be wrong on MPS, so there
+// they become int32, clamped first so that an id outside the table cannot wrap into it.
 Tensor sortable(const Tensor& ids, int64_t vocabulary) {
   const Tensor flat = contiguous(ids).view(-1);
   if (ids.scalar_type() != at::kLong) return flat.view(at::kInt);
@@ -61,13 +64,15 @@ Tensor embedding_backward(const Tensor& grad, const Tensor& ids, c10::SymInt voc
   if (!needs_work(d_table) || !needs_work(grad)) return d_table;
 
   const Tensor flat = sortable(ids, d_table.size(0));
-  const bool wide = flat.scalar_type() == at::kLong;
   Recording::add("aten::sort", ids.device());
   const auto [sorted, places] = flat.sort(std::optional(true), 0, false);
-  Launch launch(variant("embedding_backward", {dtype, grad.scalar_type()}), grad.device(),
-                Matrix::by_last_dimension(grad.sizes()), Teams::on_pieces());
-  launch.rows(grad).elements(sorted).elements(places).other_rows(d_table);
-  launch.run(EmbeddingParams{launch.map(), d_table.size(0), wide, float(scale)});
+  Launch launch(variant("embedding_backward", {dtype, sorted.scalar_type(), grad.scalar_type()}),
+                grad.device(), Matrix::by_last_dimension(grad.sizes()), Teams::on_pieces());
+  launch.run(EmbeddingParams{.rows = launch.grid(),
+                             .table = launch.other_rows(d_table),
+                             .y = launch.elements(sorted).elements(places).rows(grad),
+                             .vocabulary = d_table.size(0),
+                             .scale = float(scale)});
   return d_table;
 }
 

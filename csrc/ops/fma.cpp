@@ -22,7 +22,8 @@ void check_scalar(Call& call, Shape& shape, std::string_view argument, const Ten
   call.broadcast(shape, argument, scalar);
 }
 
-// A row must not reach into a dimension along which a scalar changes.
+// The first dimension of the result that may lie within a kernel's row. A row has one value of each
+// scalar, so this is after the last dimension along which any of them changes.
 size_t first_split(const Tensor& result, c10::ArrayRef<Tensor> scalars) {
   int64_t split = 0;
   for (const Tensor& scalar : scalars) {
@@ -51,8 +52,12 @@ Tensor fma(const char* op, const char* scalar_name, bool sigmoid, const Tensor& 
   Launch launch(variant("scalar_fma", {v, b, wide}), y.device(),
                 Matrix::fitting(y.sizes(), {value, base, y}, first_split(y, scalar)),
                 Teams::on_pieces());
-  const RowScalar factor = launch.rows(value).rows(base).rows(y).scalar(scalar);
-  launch.run(FmaParams{launch.map(), factor, sigmoid, false});
+  launch.run(FmaParams{.rows = launch.grid(),
+                       .value = launch.rows(value),
+                       .base = launch.rows(base),
+                       .y = launch.rows(y),
+                       .scalar = launch.scalar(scalar),
+                       .sigmoid = sigmoid});
   return y;
 }
 
@@ -92,9 +97,10 @@ Tensor scalar_fma_chain8(at::TensorList scalars, at::TensorList values, const Op
   Launch launch(variant("fma_chain", {v, v == y.scalar_type() ? v : at::kFloat}), y.device(),
                 Matrix::fitting(y.sizes(), inputs, first_split(y, scalars)),
                 Teams::on_pieces(CHAIN_ELEMENTS));
-  for (const Tensor& operand : inputs) launch.rows(operand);
-  ChainParams params{launch.map(), {}};
-  for (size_t k = 0; k < CHAIN_LENGTH; ++k) params.scalar[k] = launch.scalar(scalars[k]);
+  ChainParams params{launch.grid()};
+  for (size_t k = 0; k < CHAIN_LENGTH; ++k) params.values[k] = launch.rows(values[k]);
+  params.y = launch.rows(y);
+  for (size_t k = 0; k < CHAIN_LENGTH; ++k) params.scalars[k] = launch.scalar(scalars[k]);
   launch.run(params);
   return y;
 }
@@ -119,13 +125,20 @@ std::tuple<Tensor, Tensor> scale_backward(const Tensor& grad, const Tensor& scal
   const Matrix matrix = Matrix::fitting(grad.sizes(), {grad, value}, first_split(grad, scalar));
   Launch launch(variant("scale_backward", {v, v == grad.scalar_type() ? v : at::kFloat}),
                 grad.device(), matrix, Teams::on_pieces());
-  const RowScalar factor = launch.rows(grad).rows(value).rows(d_value).scalar(scalar);
+  const ScaleBackwardParams params{.rows = launch.grid(),
+                                   .dy = launch.rows(grad),
+                                   .value = launch.rows(value),
+                                   .d_value = launch.rows(d_value),
+                                   .scalar = launch.scalar(scalar),
+                                   .sigmoid = sigmoid,
+                                   .d_scalar_wanted = for_scalar};
+  // Each piece of each row writes its own share of the scalar's gradient.
   if (!shape.empty()) {
     std::fill(shape.begin() + matrix.split, shape.end(), 1);
-    shape.back() = int64_t(launch.map().rows.pieces);
+    shape.back() = int64_t(launch.grid().pieces);
   }
   const Tensor shares = for_scalar ? call.empty(shape, at::kFloat) : Tensor();
-  launch.elements(shares).run(FmaParams{launch.map(), factor, sigmoid, for_scalar});
+  launch.elements(shares).run(params);
   return {for_scalar ? summed_to(shares, scalar.sizes()) : Tensor(), d_value};
 }
 

@@ -1,4 +1,6 @@
 // Gated activations: F(gate) * up.
+#include "params/gate.h"
+
 #include <ATen/ops/result_type_native.h>
 
 #include "ops/common/map.h"
@@ -34,7 +36,10 @@ Tensor gated(const char* op, const char* function, Names names, const Tensor& ga
   if (!needs_work(y)) return y;
   Launch launch(variant("gated", {function, kernel_dtype(gate, up)}), y.device(),
                 Matrix::fitting(y.sizes(), {gate, up, y}), Teams::on_pieces());
-  launch.rows(gate).rows(up).rows(y).run(launch.map());
+  launch.run(GatedParams{.rows = launch.grid(),
+                         .gate = launch.rows(gate),
+                         .up = launch.rows(up),
+                         .y = launch.rows(y)});
   return y;
 }
 
@@ -63,7 +68,12 @@ std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate
   if (needs_work(grad)) {
     Launch launch(variant("gated_backward", {function, dtype}), grad.device(),
                   Matrix::fitting(grad.sizes(), {grad, gate, up}), Teams::on_pieces());
-    launch.rows(grad).rows(gate).rows(up).rows(d_gate).rows(d_up).run(launch.map());
+    launch.run(GatedBackwardParams{.rows = launch.grid(),
+                                   .dy = launch.rows(grad),
+                                   .gate = launch.rows(gate),
+                                   .up = launch.rows(up),
+                                   .d_gate = launch.rows(d_gate),
+                                   .d_up = launch.rows(d_up)});
   }
   return {d_gate, d_up};
 }

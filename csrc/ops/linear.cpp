@@ -1,5 +1,6 @@
-// Linear layers that take their neighbours in. A few tokens go through our matrix-vector kernels;
-// more, or a call that needs gradients, go through torch's matrix product.
+// Linear layers, fused with the norm before them and the residual or gate after them. A few tokens
+// go through our matrix-vector kernels; more, or a call that needs gradients, go through torch's
+// product.
 #include "backends/recorder.h"
 #include "ops/common/matmul.h"
 #include "ops/common/matvec.h"
@@ -15,8 +16,11 @@ bool suits_kernel(const NormedInput& input) {
   return !input.x.is_meta() && input.x.numel() > 0 && input.tokens() <= MOST_TOKENS;
 }
 
+// The kernel's M. The tokens are spread evenly over the fewest passes: six go as three and three.
 const char* tokens_at_a_time(const NormedInput& input) {
-  return input.tokens() == 1 ? "1" : "4";
+  constexpr const char* NUMBERS[MOST_TOKENS_AT_ONCE] = {"1", "2", "3", "4"};
+  const int64_t tokens = input.tokens();
+  return NUMBERS[ceil_div(tokens, ceil_div(tokens, MOST_TOKENS_AT_ONCE)) - 1];
 }
 
 void check_bias(Call& call, std::string_view name, const Tensor& bias, const Tensor& weight) {
@@ -39,15 +43,18 @@ Tensors project(Call& call, const NormedInput& input, c10::ArrayRef<Tensor> weig
   if (blocks == 0) return outputs;
 
   const Variant& kernel = variant("linear", {tokens_at_a_time(input), t, input.weight_dtype(), y});
-  Launch launch = matvec_launch(call, kernel, input.x.device(), blocks, input.x.size(-1));
-  p.blocks = launch.map().rows;
+  const c10::Device device = input.x.device();
+  const int64_t width = input.x.size(-1);
+  Launch launch =
+      matvec_launch(call, kernel, device, blocks, width, matvec_teams(device, blocks, width));
+  p.blocks = launch.grid();
   p.x = input.bind(launch);
-  p.residual_stride = launch.element_rows(residual);
+  p.residual = launch.element_rows(residual);
   for (size_t i = 0; i < MOST_MATRICES; ++i) {
     const bool present = i < weights.size();
-    p.matrices[i].stride = launch.strided(present ? weights[i] : Tensor()).at[0];
+    p.matrices[i].stride = launch.strided<Operand>(present ? weights[i] : Tensor()).stride;
     p.matrices[i].rows = present ? weights[i].size(0) : 0;
-    p.matrices[i].has_bias = launch.element_rows(present ? biases[i] : Tensor()) != ABSENT;
+    p.matrices[i].has_bias = launch.element_rows(present ? biases[i] : Tensor()).stride != ABSENT;
     launch.elements(present ? outputs[i] : Tensor());
   }
   launch.run(p);
@@ -126,15 +133,15 @@ Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up
   const Tensor y = call.empty(with_last(x.sym_sizes(), gate_weight.sym_size(0)), x.scalar_type());
   if (!needs_work(y)) return y;
 
-  const int64_t rows = gate_weight.size(0);
+  const int64_t rows = gate_weight.size(0), blocks = ceil_div(rows, TEAM_ROWS / 2);
   const Variant& kernel =
       variant("gated_linear", {tokens_at_a_time(input), x.scalar_type(), input.weight_dtype()});
-  Launch launch =
-      matvec_launch(call, kernel, x.device(), ceil_div(rows, TEAM_ROWS / 2), x.size(-1));
-  const GatedLinearParams p{launch.map().rows,
+  Launch launch = matvec_launch(call, kernel, x.device(), blocks, x.size(-1),
+                                matvec_teams(x.device(), blocks, x.size(-1)));
+  const GatedLinearParams p{launch.grid(),
                             input.bind(launch),
-                            launch.strided(gate_weight).at[0],
-                            launch.strided(up_weight).at[0],
+                            launch.strided<Operand>(gate_weight),
+                            launch.strided<Operand>(up_weight),
                             uint32_t(rows),
                             activation};
   launch.elements(y).run(p);

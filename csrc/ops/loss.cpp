@@ -16,19 +16,10 @@ enum Reduction { MEAN, SUM, NONE };
 
 struct Targets {
   Tensor flat;
-  int64_t classes;
-  int64_t ignore_index;
+  Classes classes;
 
-  Targets(const Tensor& target, int64_t classes, int64_t ignore)
-      : flat(contiguous(target).view(-1)), classes(classes), ignore_index(ignore) {}
-  LossParams params(const Launch& launch, RowScalar scale = {}, int64_t first_column = 0) const {
-    return {.map = launch.map(),
-            .scale = scale,
-            .ignore_index = ignore_index,
-            .first_column = first_column,
-            .classes = uint32_t(classes),
-            .wide_targets = flat.scalar_type() == at::kLong};
-  }
+  Targets(const Tensor& target, int64_t count, int64_t ignore_index)
+      : flat(contiguous(target).view(-1)), classes{count, ignore_index} {}
 };
 
 void check_rows(Call& call, const char* name, const Tensor& rows, const Tensor& target) {
@@ -79,16 +70,14 @@ int64_t slice_length(const Tensor& operand, int64_t length, int64_t other_length
 
 void row_losses(const Tensor& logits, const Targets& targets, int64_t first, const Tensor& losses,
                 const Tensor& statistics) {
-  Launch launch(variant("row_losses", {logits.scalar_type()}), logits.device(),
-                Matrix::by_last_dimension(logits.sizes()), Teams::on_whole_rows(LOSS_ELEMENTS));
-  const auto part = [&](const Tensor& all) {
-    return all.narrow(0, first, launch.map().rows.count);
-  };
-  launch.rows(logits)
-      .elements(part(targets.flat))
-      .elements(part(losses.view(-1)))
-      .elements(part(statistics));
-  launch.run(targets.params(launch));
+  Launch launch(variant("row_losses", {logits.scalar_type(), targets.flat.scalar_type()}),
+                logits.device(), Matrix::by_last_dimension(logits.sizes()),
+                Teams::on_whole_rows(LOSS_ELEMENTS));
+  const auto part = [&](const Tensor& all) { return all.narrow(0, first, launch.grid().count); };
+  const RowLossesParams params{
+      .rows = launch.grid(), .logits = launch.rows(logits), .classes = targets.classes};
+  launch.elements(part(targets.flat)).elements(part(losses.view(-1))).elements(part(statistics));
+  launch.run(params);
 }
 
 // `fill` computes the loss and the statistics of every row.
@@ -106,28 +95,32 @@ Results reduce(Call& call, const Tensor& target, const c10::SymInt& classes, int
   const Targets targets(target, classes.expect_int(), ignore_index);
   if (target.numel() > 0) fill(targets, losses, statistics);
   // This launch also checks the targets, so it runs even when no total is wanted.
-  Launch launch(variant("total_loss", {at::kFloat}), loss.device(), Matrix(losses.sizes(), 0),
-                Teams::on_whole_rows(4));
-  launch.rows(losses).elements(targets.flat);
+  Launch launch(variant("total_loss", {target.scalar_type()}), loss.device(),
+                Matrix(losses.sizes(), 0), Teams::on_whole_rows(4));
+  launch.rows(losses);
+  launch.elements(targets.flat);
   for (const Tensor& total : {loss, divisor})
     launch.elements(how == NONE ? call.empty({}, at::kFloat) : total);
-  LossParams params = targets.params(launch.report());
-  params.mean = how == MEAN;
+  TotalLossParams params{.rows = launch.grid(), .classes = targets.classes, .mean = how == MEAN};
   params.complaint = complaint(std::string(call.name()) + ": target must be in [0, " +
-                               std::to_string(targets.classes) + ") or be ignore_index (" +
+                               std::to_string(targets.classes.count) + ") or be ignore_index (" +
                                std::to_string(ignore_index) + "), but holds ");
-  launch.run(params);
+  launch.report().run(params);
   return {loss, statistics, divisor};
 }
 
-// Without `logits`, they are in `d_logits`.
+// If `logits` is undefined, `d_logits` holds the logits, and is overwritten.
 void logit_gradients(const Tensor& logits, const Tensor& d_logits, const Targets& targets,
                      const Tensor& statistics, const Tensor& scale, int64_t first_column) {
-  Launch launch(variant("loss_backward", {d_logits.scalar_type()}), d_logits.device(),
-                Matrix::by_last_dimension(d_logits.sizes()), Teams::on_pieces());
-  launch.rows(logits).rows(d_logits).elements(targets.flat).elements(contiguous(statistics));
-  const RowScalar scalar = launch.scalar(scale.unsqueeze(-1));
-  launch.run(targets.params(launch, scalar, first_column));
+  Launch launch(variant("loss_backward", {d_logits.scalar_type(), targets.flat.scalar_type()}),
+                d_logits.device(), Matrix::by_last_dimension(d_logits.sizes()), Teams::on_pieces());
+  const LossBackwardParams params{.rows = launch.grid(),
+                                  .logits = launch.rows(logits),
+                                  .d_logits = launch.rows(d_logits),
+                                  .d_loss = launch.element_rows(scale.unsqueeze(-1)),
+                                  .classes = targets.classes,
+                                  .first_column = first_column};
+  launch.elements(targets.flat).elements(contiguous(statistics)).run(params);
 }
 
 Results cross_entropy_forward(const Tensor& logits, const Tensor& target, int64_t ignore_index,

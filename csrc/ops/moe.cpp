@@ -4,6 +4,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
 
+#include <bit>
+
 #include "backends/recorder.h"
 #include "ops/common/matmul.h"
 #include "ops/common/matvec.h"
@@ -16,8 +18,7 @@ namespace {
 Choices bind_choices(Launch& launch, const Tensor& weights) {
   launch.elements(weights);
   return {{1, scalar_kind(weights.scalar_type()), 0.0f},
-          weights.stride(0),
-          weights.stride(1),
+          {weights.stride(0), weights.stride(1)},
           uint32_t(weights.size(1))};
 }
 
@@ -31,8 +32,11 @@ Tensor moe_combine(const Tensor& values, const Tensor& weights) {
   if (!needs_work(y)) return y;
   Launch launch(variant("moe_combine", {values.scalar_type(), y.scalar_type()}), y.device(),
                 Matrix(y.sizes(), 1), Teams::on_pieces());
-  launch.rows(y).costs(values.size(1) + 1);
-  launch.run(CombineParams{launch.map(), launch.strided(values), bind_choices(launch, weights)});
+  launch.costs(values.size(1) + 1);
+  launch.run(CombineParams{.rows = launch.grid(),
+                           .y = launch.rows(y),
+                           .values = launch.strided<ChoiceStrides>(values),
+                           .choices = bind_choices(launch, weights)});
   return y;
 }
 
@@ -71,8 +75,8 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   teams.most_threads = 32;
   Launch launch(variant("moe_route", {logits.scalar_type()}), logits.device(),
                 Matrix(logits.sizes(), 1), teams);
-  launch.rows(logits).elements(weights).elements(ids).costs(16 * k);
-  launch.run(RouteParams{launch.map(), uint32_t(k), renormalize});
+  const RouteParams p{launch.grid(), launch.rows(logits), uint32_t(k), renormalize};
+  launch.elements(weights).elements(ids).costs(16 * k).run(p);
   return {weights, ids};
 }
 
@@ -88,10 +92,9 @@ void check_experts(Call& call, const char* name, const Tensor& matrices, const c
 
 Experts bind_experts(Launch& launch, const Tensor& matrices, const Tensor& ids, int64_t rows,
                      int64_t blocks) {
-  const Strides strides = launch.strided(matrices);
+  const auto strides = launch.strided<ExpertStrides>(matrices);
   launch.elements(contiguous(ids));
-  return {strides, uint32_t(matrices.size(0)), uint32_t(rows), uint32_t(blocks),
-          ids.scalar_type() == at::kLong};
+  return {strides, uint32_t(matrices.size(0)), uint32_t(rows), uint32_t(blocks)};
 }
 
 void check_products(Call& call, const Tensor& x, const Tensor& matrices, const Tensor& ids) {
@@ -111,10 +114,13 @@ Tensor moe_products(const Tensor& x, const Tensor& matrices, const Tensor& ids) 
   check_products(call, x, matrices, ids);
   const Tensor y = call.empty(with_last(x.sym_sizes(), matrices.sym_size(1)), at::kFloat);
   if (!needs_work(y)) return y;
-  Launch launch(variant("moe_products", {matrices.scalar_type()}), y.device(),
+  Launch launch(variant("moe_products", {matrices.scalar_type(), ids.scalar_type()}), y.device(),
                 Matrix({y.numel(), x.size(2)}, 1), Teams::on_whole_rows(MATVEC_ELEMENTS));
-  const ProductsParams p{launch.map(), launch.strided(x),
-                         bind_experts(launch, matrices, ids, y.size(2), 0), uint32_t(ids.size(1))};
+  const ProductsParams p{launch.grid(),
+                         {},
+                         launch.strided<ChoiceStrides>(x),
+                         bind_experts(launch, matrices, ids, y.size(2), 0),
+                         uint32_t(ids.size(1))};
   launch.elements(y).run(p);
   return y;
 }
@@ -132,9 +138,10 @@ std::tuple<Tensor, Tensor> moe_products_backward(const Tensor& grad, const Tenso
   const Tensor dy = contiguous(grad);
   const int64_t experts = matrices.size(0), rows = matrices.size(1);
   if (for_x) {
-    Launch launch(variant("moe_products_dx", {dtype}), x.device(), Matrix(dx.sizes(), 2),
-                  Teams::on_pieces());
-    const ProductsParams p{launch.rows(dx).map(), {}, bind_experts(launch, matrices, ids, rows, 0)};
+    Launch launch(variant("moe_products_dx", {dtype, ids.scalar_type()}), x.device(),
+                  Matrix(dx.sizes(), 2), Teams::on_pieces());
+    const ProductsParams p{
+        launch.grid(), launch.rows(dx), {}, bind_experts(launch, matrices, ids, rows, 0)};
     launch.elements(dy).costs(rows).run(p);
   }
   if (for_matrices) {
@@ -147,8 +154,9 @@ std::tuple<Tensor, Tensor> moe_products_backward(const Tensor& grad, const Tenso
     Recording::add("aten::searchsorted", x.device());
     Launch launch(variant("moe_products_dw", {dtype}), x.device(), Matrix(dw.sizes(), 2),
                   Teams::on_pieces());
-    const ProductsParams p{launch.rows(dw).map(),
-                           launch.strided(x),
+    const ProductsParams p{launch.grid(),
+                           launch.rows(dw),
+                           launch.strided<ChoiceStrides>(x),
                            {{}, uint32_t(experts), uint32_t(rows)},
                            uint32_t(ids.size(1))};
     launch.elements(order).elements(starts).elements(dy).costs(1 + ids.numel() / experts).run(p);
@@ -194,10 +202,11 @@ Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
   const Tensor y = call.empty({ids.sym_size(0), ids.sym_size(1), half}, x.scalar_type());
   if (!needs_work(y)) return y;
   const int64_t rows = y.size(2), blocks = ceil_div(rows, TEAM_ROWS / 2);
-  Launch launch =
-      matvec_launch(call, variant("moe_gate_up", {x.scalar_type(), input.weight_dtype()}),
-                    x.device(), ids.numel() * blocks, x.size(1));
-  const GateUpParams p{launch.map().rows, input.bind(launch),
+  Launch launch = matvec_launch(
+      call, variant("moe_gate_up", {x.scalar_type(), input.weight_dtype(), ids.scalar_type()}),
+      x.device(), ids.numel() * blocks, x.size(1),
+      matvec_teams(x.device(), ids.size(1) * blocks, x.size(1), ids.size(0)));
+  const GateUpParams p{launch.grid(), input.bind(launch),
                        bind_experts(launch, gate_up, ids, rows, blocks), uint32_t(ids.size(1)),
                        activation};
   launch.elements(y).run(p);
@@ -256,20 +265,30 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   if (!needs_work(y)) return y;
 
   const int64_t rows = y.size(1), blocks = ceil_div(rows, TEAM_ROWS);
-  Launch launch = matvec_launch(call, variant("moe_down", {hidden.scalar_type(), dtype}),
-                                y.device(), y.size(0) * blocks, hidden.size(2));
-  DownParams p{launch.map().rows};
-  p.hidden = launch.strided(hidden);
+  Teams teams = matvec_teams(y.device(), blocks, hidden.size(2), y.size(0));
+  const Traits traits = backend_of(y.device()).traits(y.device());
+  if (traits.simd_group_matvec) { // a SIMD group for each expert, as far as a threadgroup has them
+    const uint64_t experts = ids.size(1) + shared.hidden.defined();
+    teams.least_threads = teams.most_threads =
+        std::min<uint64_t>(std::bit_ceil(experts) * traits.simd_width, MAX_THREADS);
+  }
+  Launch launch =
+      matvec_launch(call, variant("moe_down", {hidden.scalar_type(), ids.scalar_type(), dtype}),
+                    y.device(), y.size(0) * blocks, hidden.size(2), teams);
+  DownParams p{launch.grid()};
+  p.expert_threads_log2 =
+      traits.simd_group_matvec ? std::countr_zero(traits.simd_width) : p.blocks.team_size_log2;
+  p.hidden = launch.strided<ChoiceStrides>(hidden);
   p.experts = bind_experts(launch, down, ids, rows, blocks);
   p.choices = bind_choices(launch, weights);
-  p.shared_hidden_stride = launch.strided(shared.hidden).at[0];
-  p.shared_weight_stride = launch.strided(shared.down).at[0];
+  p.shared_hidden = launch.strided<Operand>(shared.hidden);
+  p.shared_down = launch.strided<Operand>(shared.down);
   p.shared_width = shared.hidden.defined() ? shared.hidden.size(1) : 0;
   p.shared_is_gated = shared.gate.defined();
   p.shared_gate = {0, SCALAR_ON_HOST, 0.0f};
   if (p.shared_is_gated)
     p.shared_gate = {shared.gate.stride(0), scalar_kind(shared.gate.scalar_type()), 0.0f};
-  p.residual_stride = launch.elements(shared.gate).element_rows(residual);
+  p.residual = launch.elements(shared.gate).element_rows(residual);
   launch.elements(y).costs(TEAM_ROWS * (ids.size(1) + 1)).run(p);
   return y;
 }

@@ -10,7 +10,7 @@ namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
-// Without `b`, there is no residual either.
+// Returns a + b and its norm. If `b` is undefined, the norm is of `a`, and the sum is undefined.
 Pair normalise(Call& call, Tensor a, Tensor b, const Tensor& weight, const NormOptions& options,
                std::optional<ScalarType> out_dtype) {
   const bool add = b.defined();
@@ -27,8 +27,14 @@ Pair normalise(Call& call, Tensor a, Tensor b, const Tensor& weight, const NormO
   const ScalarType w = one(weight.defined() ? weight.scalar_type() : sum);
   Launch launch(variant("rms_norm", {add ? "true" : "false", sum, second, w, out}), y.device(),
                 Matrix::by_last_dimension(y.sizes()), Teams::on_whole_rows(NORM_ELEMENTS));
-  launch.rows(a).rows(b).rows(residual).rows(y).other_rows(weight);
-  launch.run(NormParams{launch.map(), options});
+  const NormParams params{.rows = launch.grid(),
+                          .a = launch.rows(a),
+                          .b = launch.rows(b),
+                          .residual = launch.rows(residual),
+                          .y = launch.rows(y),
+                          .options = options};
+  launch.other_rows(weight);
+  launch.run(params);
   return {residual, y};
 }
 
@@ -91,10 +97,18 @@ Pair rms_norm_backward(const Tensor& grad, const OptionalTensor& grad_residual, 
   Teams teams = Teams::on_whole_rows(NORM_BACKWARD_ELEMENTS);
   teams.resident = dw.defined();
   Launch launch(variant("rms_norm_backward", {input, w, out}), x.device(), matrix, teams);
-  const int64_t count = launch.map().rows.count;
+  const int64_t count = launch.grid().count;
   const Tensor shares = dw.defined() ? call.empty({count, matrix.width}, at::kFloat) : Tensor();
-  launch.rows(grad).rows(passed).rows(x).rows(dx).other_rows(shares).other_rows(weight);
-  launch.run(NormBackwardParams{launch.map(), options, uint64_t(matrix.rows)});
+  const NormBackwardParams params{.rows = launch.grid(),
+                                  .dy = launch.rows(grad),
+                                  .d_residual = launch.rows(passed),
+                                  .x = launch.rows(x),
+                                  .dx = launch.rows(dx),
+                                  .dw_shares = launch.other_rows(shares),
+                                  .options = options,
+                                  .all_rows = uint64_t(matrix.rows)};
+  launch.other_rows(weight);
+  launch.run(params);
   return {dx, dw.defined() ? summed_to(shares, weight.sizes()) : dw};
 }
 
@@ -112,8 +126,9 @@ void norm_gradient(Backward& b) {
   b.set("weight", grads[1]);
 }
 
-// With rounding "once", a 16-bit residual is not quite what was normalised. Only the gradient of
-// a weight of a finer type is fine enough to show that, and then both terms are kept instead.
+// The backward pass usually reads the saved residual. With rounding "once" the norm is of a + b
+// before it is rounded to 16 bits, and the gradient of a weight of another dtype is precise enough
+// to show the difference. In that case a and b are saved instead.
 void keep_terms_if_needed(c10::ArrayRef<c10::IValue> arguments, std::vector<std::string>& saves) {
   const Tensor &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
   const Tensor weight = arguments[2].isNone() ? Tensor() : arguments[2].toTensor();

@@ -48,13 +48,13 @@ Pair rotate(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, con
   const ScalarType w = is_x(norms.q_weight) && is_x(norms.k_weight) ? x : at::kFloat;
   Launch launch(variant("rope", {x, w, y}), q.device(), Matrix({rows, q.size(3)}, 1),
                 Teams::on_whole_rows(16));
-  RopeParams p{launch.map().rows};
-  p.q.input = launch.strided(q);
-  p.k.input = launch.strided(k);
-  p.q.output = launch.strided(q_out);
-  p.k.output = launch.strided(k_out);
-  p.cos = launch.strided(cos);
-  p.sin = launch.strided(sin);
+  RopeParams p{launch.grid()};
+  p.q.input = launch.strided<HeadStrides>(q);
+  p.k.input = launch.strided<HeadStrides>(k);
+  p.q.output = launch.strided<HeadStrides>(q_out);
+  p.k.output = launch.strided<HeadStrides>(k_out);
+  p.cos = launch.strided<AngleStrides>(cos);
+  p.sin = launch.strided<AngleStrides>(sin);
   p.norm = norms.options.value_or(NormOptions{});
   p.tokens = q.size(2);
   p.q_heads = q.size(1);
@@ -62,7 +62,9 @@ Pair rotate(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, con
   p.pairs = cos.size(2) / 2;
   p.normalise = norms.options.has_value();
   p.backward = backward;
-  launch.other_rows(norms.q_weight).other_rows(norms.k_weight).starts_at(p.pairs).run(p);
+  launch.other_rows(norms.q_weight);
+  launch.other_rows(norms.k_weight);
+  launch.starts_at(p.pairs).run(p);
   return {q_out, k_out};
 }
 
@@ -87,7 +89,7 @@ Pair qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& q_weight, cons
 constexpr const char* NAMES[] = {"q", "k"};
 constexpr const char* WEIGHTS[] = {"q_weight", "k_weight"};
 
-// Positions are rarely learnt, so their gradients are left to torch's ops.
+// cos and sin rarely need gradients, so those are left to torch's ops.
 void angle_gradients(Backward& b, const Tensor (&grads)[2], bool normalised) {
   const c10::SymInt pairs = b.shape("cos")[2] / 2;
   Tensor d_cos, d_sin;
@@ -121,7 +123,8 @@ void gradient(Backward& b) {
     const bool frozen = !b.needs(NAMES[i]) && !(normalised && b.needs(WEIGHTS[i]));
     if (frozen) grads[i] = grads[i].narrow(1, 0, 0);
   }
-  // Float32 angles make the result float32, which the gradient of a finer weight deserves.
+  // The gradient of a weight of another dtype must not go through 16 bits. Giving rope_backward
+  // float32 angles makes its result float32.
   const auto is_fine = [&](const char* weight) {
     return b.needs(weight) && b.dtype(weight) != b.dtype("cos");
   };

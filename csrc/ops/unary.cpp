@@ -17,7 +17,8 @@ Tensor unary_backward(const Tensor& grad, const Tensor& x, std::string_view func
   if (!needs_work(dx)) return dx;
   Launch launch(variant("map_backward", {function, x.scalar_type(), grad.scalar_type()}),
                 x.device(), Matrix::fitting(x.sizes(), {grad, x}), Teams::on_pieces());
-  launch.rows(grad).rows(x).rows(dx).run(launch.map());
+  launch.run(MapBackwardParams{
+      .rows = launch.grid(), .dy = launch.rows(grad), .x = launch.rows(x), .dx = launch.rows(dx)});
   return dx;
 }
 

@@ -18,13 +18,20 @@ ScalarType check(Call& call, const Tensor& y, const Tensor& v, double eps, const
   return c10::promoteTypes(y.scalar_type(), v.scalar_type());
 }
 
-void run(HeadRows& rows, const Tensor& y, const Tensor& v, double eps, const Tensor& strength) {
-  rows.params.strength = {0, SCALAR_ON_HOST, 1.0f};
+// Adds the buffers that both kernels start with. In the backward pass `out` is its gradient.
+XsaParams bind_inputs(const Call& call, Launch& launch, const Tensor& y, const Tensor& v,
+                      const Tensor& out, const Tensor& strength, double eps) {
+  XsaParams p{.grid = head_rows(call, launch, y),
+              .y = launch.strided<HeadStrides>(y),
+              .v = launch.strided<HeadStrides>(v),
+              .out = launch.strided<HeadStrides>(out),
+              .strength = {0, SCALAR_ON_HOST, 1.0f},
+              .sharing = uint32_t(y.size(1) / v.size(1)),
+              .eps = float(eps)};
   if (strength.defined())
-    rows.params.strength = {strength.stride(0), scalar_kind(strength.scalar_type()), 0.0f};
-  rows.params.sharing = y.size(1) / v.size(1);
-  rows.params.eps = eps;
-  rows.launch.elements(strength).run(rows.params);
+    p.strength = {strength.stride(0), scalar_kind(strength.scalar_type()), 0.0f};
+  launch.elements(strength);
+  return p;
 }
 
 Tensor xsa_project(const Tensor& y, const Tensor& v, double eps,
@@ -34,12 +41,12 @@ Tensor xsa_project(const Tensor& y, const Tensor& v, double eps,
   const ScalarType dtype = check(call, y, v, eps, strength);
   const Tensor out = heads_like(y, dtype);
   if (!needs_work(out)) return out;
-  HeadRows rows(call, variant("xsa_project", {dtype}), {y, v, out});
-  run(rows, y, v, eps, strength);
+  Launch launch = head_rows_launch(variant("xsa_project", {dtype}), y);
+  launch.run(bind_inputs(call, launch, y, v, out, strength, eps));
   return out;
 }
 
-// The gradients of v and of the strength have a row for each of y's.
+// The gradients of v and of the strength are not yet summed: they have an entry for each row of y.
 std::tuple<Tensor, Tensor, Tensor> xsa_project_backward(const Tensor& grad, const Tensor& y,
                                                         const Tensor& v, double eps,
                                                         const OptionalTensor& given_strength,
@@ -52,10 +59,14 @@ std::tuple<Tensor, Tensor, Tensor> xsa_project_backward(const Tensor& grad, cons
                dv = for_v ? heads_like(y, dtype) : Tensor();
   const Tensor d_strength = for_strength ? call.empty(without_last(y), at::kFloat) : Tensor();
   if (!needs_work(y)) return {dy, dv, zeroed(d_strength)};
-  HeadRows rows(call, variant("xsa_project_backward", {dtype}), {y, v, grad, dy, dv});
-  rows.launch.elements(d_strength);
-  rows.params.wanted = for_y | for_v << 1 | for_strength << 2;
-  run(rows, y, v, eps, strength);
+  Launch launch = head_rows_launch(variant("xsa_project_backward", {dtype}), y);
+  XsaParams p = bind_inputs(call, launch, y, v, grad, strength, eps);
+  p.dy = launch.strided<HeadStrides>(dy);
+  p.dv = launch.strided<HeadStrides>(dv);
+  p.dy_wanted = for_y;
+  p.dv_wanted = for_v;
+  p.d_strength_wanted = for_strength;
+  launch.elements(d_strength).run(p);
   return {dy, dv, d_strength};
 }
 

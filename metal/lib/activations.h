@@ -3,7 +3,7 @@
 #include "map.h"
 #include "maths.h"
 
-// The tanh form of GELU is x * sigmoid(this), which neither overflows nor cancels.
+// The tanh form of GELU equals x * sigmoid(gelu_logit(x)), which neither overflows nor cancels.
 INLINE real gelu_logit(real x) {
   return x * fma(x * x, 0.0713548163f, 1.59576912f);
 }
@@ -18,7 +18,7 @@ INLINE real gelu_slope(real x) {
   return fma(0.39894228f * x, precise::exp(-0.5f * x * x), maths::normal_cdf(x));
 }
 
-// normal_cdf stops falling at -14, so the factor stops there too.
+// normal_cdf is constant below -14, so there a huge x would make the product large again.
 INLINE real gelu_value(real x) {
   return (x < -14.0f ? splat(-0.0f) : x) * maths::normal_cdf(x);
 }

@@ -10,7 +10,7 @@ struct HeadRow {
   uint token;
 };
 
-INLINE HeadRow head_row(Team team, constant HeadRowsParams& p) {
+INLINE HeadRow head_row(Team team, constant HeadRows& p) {
   const uint row = uint(team.row), inner = p.by_token ? p.heads : p.tokens;
   const uint batch = row / (p.heads * p.tokens), rest = row - batch * p.heads * p.tokens;
   const uint outer = rest / inner;
@@ -18,12 +18,12 @@ INLINE HeadRow head_row(Team team, constant HeadRowsParams& p) {
                     : HeadRow{batch, outer, rest - outer * inner};
 }
 
-INLINE int64_t offset_of(constant Strides& strides, HeadRow at) {
+INLINE int64_t offset_of(constant HeadStrides& strides, HeadRow at) {
   return offset_of(strides, at.batch, at.head, at.token);
 }
 
-// In a contiguous [batch, heads, tokens].
-INLINE uint index_of(HeadRow at, constant HeadRowsParams& p) {
+// The row's index in a contiguous tensor [batch, heads, tokens].
+INLINE uint index_of(HeadRow at, constant HeadRows& p) {
   return (at.batch * p.heads + at.head) * p.tokens + at.token;
 }
 

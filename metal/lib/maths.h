@@ -9,7 +9,7 @@
 
 #define LN_2 0.693147181f
 #define LOG2_E 1.44269504f
-// Where a running maximum starts: finite, so that minus infinity less this is not NaN.
+// Where a running maximum starts. It is finite, since -inf - -inf would be NaN.
 #define LOWEST (-3.40282347e38f)
 
 namespace maths {

@@ -22,9 +22,16 @@ INLINE void set_element(thread real& x, int, float value) {
 INLINE real counting_from(float first) {
   return first;
 }
-// Other threads keep a GPU's memory busy.
-template <typename T>
-INLINE void prefetch(device const T*) {}
+INLINE uint team_size_log2(uint planned) {
+  return planned;
+}
+
+// Wraps the condition of each access to a row. It is a template so that the simulator can overload
+// it, to count the accesses that are masked.
+template <typename Bool>
+INLINE bool unmasked(Bool condition) {
+  return condition;
+}
 
 INLINE real keep_before(real x, uint i, uint end, float fill) {
   return i < end ? x : fill;
@@ -39,17 +46,18 @@ INLINE real round_to(T, real x) {
 }
 
 INLINE real read_real(device const float* row, uint i, uint end) {
-  return i < end ? row[i] : 0.0f;
+  return unmasked(i < end) ? row[i] : 0.0f;
 }
 template <typename T>
 INLINE real read_real(device const T* row, uint i, uint end) {
-  return from_bits(T(), i < end ? reinterpret_cast<device const ushort*>(row)[i] : ushort(0));
+  return from_bits(T(),
+                   unmasked(i < end) ? reinterpret_cast<device const ushort*>(row)[i] : ushort(0));
 }
 
 INLINE void write_real(device float* row, uint i, uint end, real x) {
-  if (i < end) row[i] = x;
+  if (unmasked(i < end)) row[i] = x;
 }
 template <typename T>
 INLINE void write_real(device T* row, uint i, uint end, real x) {
-  if (i < end) reinterpret_cast<device ushort*>(row)[i] = to_bits(T(), x);
+  if (unmasked(i < end)) reinterpret_cast<device ushort*>(row)[i] = to_bits(T(), x);
 }

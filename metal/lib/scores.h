@@ -1,11 +1,15 @@
-// Attention scores of one tile, in units of log2.
+// Attention scores of one tile. They are multiplied by log2(e), so that the softmax can use exp2.
 #pragma once
 #include "maths.h"
 #include "tile.h"
 
 #include "params/attention.h"
 
-// A tile's first row and column. Its rows are queries, or else keys.
+// The element type of a mask of bool, float or the inputs' type; `mask_kind` says which. A template
+// argument would triple the variants of the kernels that take longest to compile.
+typedef uchar AnyMask;
+
+// A tile's first row and column. Its rows are queries if `ByQuery`, and otherwise keys.
 struct Corner {
   uint row;
   uint column;
@@ -28,13 +32,13 @@ INLINE void add_mask(thread Tile<C>& s,
                      device const M* mask,
                      Corner at,
                      constant AttentionParams& p) {
-  const int64_t row_stride = ByQuery ? p.mask.at[2] : p.mask_key_stride;
-  const int64_t column_stride = ByQuery ? p.mask_key_stride : p.mask.at[2];
+  const int64_t row_stride = ByQuery ? p.mask.token : p.mask_key_stride;
+  const int64_t column_stride = ByQuery ? p.mask_key_stride : p.mask.token;
   const uint rows = ByQuery ? p.queries : p.keys, columns = ByQuery ? p.keys : p.queries;
   EACH(set, ROW_SETS) {
     const uint row = at.row + tile_row(at.lane, set);
     uint column = at.column + tile_column(at.lane, 0);
-    // Stepped along, since the compiler would keep every element's offset in a register.
+    // A running pointer: given an index, the compiler keeps every element's offset in a register.
     device const M* own = mask + row * row_stride + column * column_stride;
     IN_TILE(j, Tile<C>::own) {
       real term = splat(0.0f);
@@ -52,7 +56,7 @@ INLINE void add_mask(thread Tile<C>& s,
 // Turns products into scores. One that may not be attended to becomes minus infinity.
 template <bool ByQuery, typename T, int C>
 INLINE void finish_scores(thread Tile<C>& s,
-                          device const uchar* mask,
+                          device const AnyMask* mask,
                           uint batch,
                           uint head,
                           Corner at,

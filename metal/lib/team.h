@@ -1,22 +1,24 @@
-// A team: the threads that share one piece of one row, and their reductions.
+// A team: the threads of a threadgroup that share one piece of one row. This file has their loops
+// over it, and their reductions.
 #pragma once
-#include "pack.h"
+#include "slot.h"
 
-// After pack.h, which brings the integer types.
+// After slot.h, which brings the integer types.
 #include "layout.h"
 
 struct Team {
   uint64_t row;
   uint64_t column; // where the piece starts
   uint piece;
-  uint width; // of the piece; 0 past the last row, where a team only keeps the barriers
-  uint size;  // a power of two
-  uint rank;  // of this thread
-  uint tid;
+  uint width; // of the piece; 0 for a spare team past the last row, which must still reach barriers
+  uint size;  // threads, a power of two
+  uint rank;  // this thread's index in the team
+  uint tid;   // and in the threadgroup
+  bool sums;  // see `summing`
 };
 
 INLINE Team team_of(constant Rows& rows, uint group, uint tid) {
-  const uint size_log2 = SIMD_WIDTH > 1 ? rows.team_size_log2 : 0;
+  const uint size_log2 = team_size_log2(rows.team_size_log2);
   const uint block = rows.pieces == 1 ? group : rows.count == 1 ? 0 : group / rows.pieces;
   const uint64_t row = uint64_t(block) * rows.teams + (tid >> size_log2);
   Team team;
@@ -28,16 +30,26 @@ INLINE Team team_of(constant Rows& rows, uint group, uint tid) {
   team.size = 1u << size_log2;
   team.rank = tid & (team.size - 1);
   team.tid = tid;
+  team.sums = false;
   return team;
 }
 
-// Where the team's piece starts, in a buffer with this row stride.
-INLINE int64_t start(Team team, int64_t stride) {
-  return int64_t(team.row) * stride + int64_t(team.column);
+// Where the team's piece starts in an operand.
+INLINE int64_t start(Team team, constant Operand& operand) {
+  return int64_t(team.row) * operand.stride + int64_t(team.column);
 }
 
-INLINE int64_t offset_of(constant Strides& strides, uint i, uint j, uint k) {
-  return i * strides.at[0] + j * strides.at[1] + k * strides.at[2];
+INLINE bool is_given(constant Operand& operand) {
+  return operand.stride != ABSENT;
+}
+
+INLINE int64_t offset_of(constant HeadStrides& strides, uint batch, uint head, uint token) {
+  return batch * strides.batch + head * strides.head + token * strides.token;
+}
+
+// True in one thread of each team that has a row: the one that writes a result of the whole row.
+INLINE bool is_leader(Team team) {
+  return team.rank == 0 && team.width > 0;
 }
 
 // The same threads, on a row of another width.
@@ -46,59 +58,51 @@ INLINE Team with_width(Team team, uint width) {
   return team;
 }
 
-// Visits a piece in blocks of `packs` packs for each thread.
-#define EACH_BLOCK(block, team, P, packs) \
-  for (uint block = 0; block < team.width; block += team.size * P::size * packs)
-
-// A CPU checks at every access whether the row ends there. So its hottest loops take a row's whole
-// blocks of `elements` first, as an `endless` team, and then the rest. A GPU masks its accesses,
-// and all of the row is its rest.
-#define EACH_WHOLE_BLOCK(block, team, elements) \
-  for (uint block = 0; block < whole_part(team, elements); block += elements)
-#define EACH_REST_BLOCK(block, team, elements, P, packs)            \
-  for (uint block = whole_part(team, elements); block < team.width; \
-       block += team.size * P::size * packs)
-
-INLINE uint whole_part(Team team, uint elements) {
-  return SIMD_WIDTH > 1 ? 0 : team.width / elements * elements;
+// For a loop that sums a row. Which thread gets which element then depends on the width alone, not
+// on the row's alignment, so the sum has the same bits wherever the row lies in memory.
+INLINE Team summing(Team team) {
+  team.sums = true;
+  return team;
 }
 
-INLINE Team endless(Team team) {
-  return with_width(team, ~0u);
-}
-
-template <int Elements, typename T>
-INLINE void prefetch_block(device const T* first) {
-  constexpr int line = 64 / sizeof(T);
-  EACH(i, (Elements + line - 1) / line) prefetch(first + i * line);
-}
-
-// How many elements ahead a streaming loop asks for its operands, since a CPU's own prefetcher
-// stops at the end of each page. An output's next page may not exist yet, and asking for it is
-// slow.
-#define READ_AHEAD 1024
-#define WRITE_AHEAD 64
-
-// This thread's k-th pack in a block. Without vector accesses, neighbouring threads take
-// neighbouring elements instead, so that the GPU can still merge their accesses.
+// This thread's first slot of a loop that masks every access. Without vector instructions, adjacent
+// threads take adjacent elements, so that the GPU can still coalesce their accesses.
 template <typename P>
-INLINE Slot slot(Team team, uint block, int k, bool contiguous = ALIGNED) {
-  const uint base = block + k * team.size * P::size;
-  return contiguous ? Slot{base + team.rank * P::size, 1, team.width}
-                    : Slot{base + team.rank, team.size, team.width};
+INLINE Slot<P> first_slot(Team team) {
+  Slot<P> s;
+  s.column = 0;
+  s.end = team.width;
+  s.threads = team.size;
+  s.rank = team.rank;
+  s.contiguous = ALIGNED || (team.sums && team.width % P::access_size == 0);
+  s.accesses = P::accesses;
+  s.whole = false;
+  return s;
 }
 
-// The same for kernels that sum a row. Which thread has which element depends on the width
-// alone, so a row gives the same bits wherever it lies in memory.
-template <typename P>
-INLINE Slot ordered_slot(Team team, uint block, int k) {
-  return slot<P>(team, block, k, ALIGNED || team.width % P::size == 0);
-}
+// The loops over a team's piece of a row. Each turn gives this thread a Slot<P> called `s`.
+//
+// EACH_SLOT(s, team, P) is the usual one. How it treats the row's end is up to the target.
+//
+// EACH_SLOT_WITH(s, team, P, hint) is the same, told which memory comes next. cpu/loops.h defines
+// the hints; a GPU does not evaluate them.
+//
+// EACH_MASKED_SLOT(s, team, P) gives every turn all of P's accesses, masked past the row's end. It
+// is for a kernel whose rounding depends on how many elements a turn has.
+//
+// takes_one_turn<P>(team) is true if EACH_SLOT is sure to turn at most once. A pack from one loop
+// is then still the right one in the next, and need not be loaded again.
+//
+// A body may be compiled several times over, so it must not `break`.
+#define EACH_MASKED_SLOT(s, team, P) \
+  for (Slot<P> s = first_slot<P>(team); s.column < s.end; s.column += span_of(s, s.accesses))
+
+#include "loops.h"
 
 struct Plus {
   static INLINE float combine(float a, float b) { return a + b; }
 };
-// Drops a NaN; kernels let it through their sums instead.
+// Drops a NaN. A kernel that must pass one on does so through a sum.
 struct Larger {
   static INLINE float combine(float a, float b) { return max(a, b); }
 };
@@ -112,11 +116,11 @@ INLINE float across_lanes(float x, uint lanes) {
   return x;
 }
 
-// For each number that a team combines.
+// The threadgroup memory needed to combine one number over a team: a float for each SIMD group.
 #define SCRATCH_FLOATS (MAX_THREADS / 32)
 
-// Combines each of N numbers over the team, and gives every thread the same bits. The whole group
-// must call it. Before `scratch` is used again, every thread must have passed another barrier.
+// Combines each of N numbers over the team, and gives every thread the same bits. The whole
+// threadgroup must call it, and must pass another barrier before it uses `scratch` again.
 template <typename Op, int N>
 INLINE void each_across_team(thread float* x, Team team, threadgroup float* scratch) {
   EACH(n, N) x[n] = across_lanes<Op>(x[n], team.size);
@@ -150,12 +154,14 @@ INLINE LongSum empty_sum() {
   return LongSum{splat(0.0f), splat(0.0f), 0};
 }
 
-template <int N>
-INLINE void add_dot(thread LongSum& sum, Pack<N> a, Pack<N> b) {
-  sum.recent = add_dot(sum.recent, a, b);
-  if (++sum.terms % 64 == 0) {
-    sum.earlier += sum.recent;
-    sum.recent = splat(0.0f);
+template <typename P>
+INLINE void add_dot(thread LongSum& sum, P a, P b, Slot<P> s) {
+  EACH_ACCESS(k, s, P) {
+    sum.recent += dot_of(part(a, k), part(b, k));
+    if (++sum.terms % 64 == 0) {
+      sum.earlier += sum.recent;
+      sum.recent = splat(0.0f);
+    }
   }
 }
 
@@ -163,8 +169,11 @@ INLINE float team_sum(LongSum sum, Team team, threadgroup float* scratch) {
   return across_team<Plus>(sum_of(sum.earlier + sum.recent), team, scratch);
 }
 
-// Without branches, so that a GPU can have the scalar and the data in flight together.
-INLINE float row_scalar(device const uchar* buffer, constant RowScalar& scalar, uint64_t row) {
+// The element type of a buffer of float, half or bfloat, whose `RowScalar` says which.
+typedef uchar AnyFloat;
+
+// A sum, not a switch: where absent loads are masked, this then has no branch to wait at.
+INLINE float row_scalar(device const AnyFloat* buffer, constant RowScalar& scalar, uint64_t row) {
   const int64_t i = int64_t(row) * scalar.stride;
   const uint kind = scalar.kind;
   const float f = load_one(reinterpret_cast<device const float*>(buffer) + i, kind == SCALAR_FLOAT);

@@ -1,10 +1,20 @@
-// Matrix tiles. A SIMD group holds one in its registers, and multiplies it by a matrix that the
-// whole threadgroup has staged. Each target's matrix.h supplies the layout and these:
+// Matrix tiles. A SIMD group holds one in its registers, and multiplies it by a stage: a matrix
+// that the whole threadgroup has copied into threadgroup memory. Each target's matrix.h supplies
+// the layout and these:
 //
 //   as_operand<T>(tile)                     the tile as a left operand, rounded to T or not
 //   add_product<Transposed, Stride>(c, a, b, lane)   c += a b, or a b^T
 //   across_row<Op>(x)                       combines x over the lanes that share a row
 //   start_copy, finish_copies               stage a pack, perhaps in the background
+//
+// and these constants:
+//
+//   TILE_ROWS, ROW_SETS         a tile's rows, and the `real`s that a thread has in each column
+//   COLUMN_SHARE                the threads that share a row's columns
+//   TILE_BYTES, LEAST_COLUMNS   the size of a stage of size 1, and the fewest rows that it may have
+//   BACKWARD_SIZE               the size of the backward pass's stages
+//   STAGING_THREADS             the threads that copy a stage
+//   IN_TILE                     a loop, which is unrolled where tiles are in registers
 #pragma once
 #include "team.h"
 
@@ -15,7 +25,7 @@
   EACH(set, ROW_SETS)                   \
     IN_TILE(j, tile_type::own)
 
-// A staged matrix of D columns. Size 2 has twice the rows of size 1.
+// The shape of a stage of D columns. Size 2 has twice the rows of size 1.
 template <typename T, int D, int Size, int MostRows = 128>
 struct Stage {
   enum {
@@ -41,10 +51,10 @@ struct Source {
 // after `await_stage`.
 template <typename S, int D, typename T>
 INLINE void start_stage(threadgroup Staged<T>* stage, Source<T> source, uint first, uint tid) {
-  constexpr uint pack = PackOf<T>::size;
-  constexpr uint across = SIMD_WIDTH > 1 ? D / pack : 1;
-  // As many threads copy in a large group as in a small one, so that the loop can be unrolled.
-  constexpr uint step = SIMD_WIDTH > 1 ? SMALL_TILE_GROUP / across : 1;
+  constexpr uint pack = PackOf<T>::access_size;
+  // A larger threadgroup has no more staging threads, so the loop's length is a constant.
+  constexpr uint across = D / pack < STAGING_THREADS ? D / pack : STAGING_THREADS; // for one row
+  constexpr uint step = STAGING_THREADS / across;                                  // rows at a time
   if (tid >= step * across) return;
   uint row = tid / across;
   device const T* from = source.data + (first + row) * source.stride;
@@ -59,7 +69,8 @@ INLINE void start_stage(threadgroup Staged<T>* stage, Source<T> source, uint fir
   }
 }
 
-// Also tells that every thread has done with what it read before.
+// Waits for the stages that were started. It is a barrier, so any stage that was read before it
+// may be overwritten after it.
 INLINE void await_stage() {
   finish_copies();
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -85,7 +96,7 @@ INLINE void store_rows(device T* column, int64_t stride, uint row, uint rows, re
   }
 }
 
-// The source's rows from `first` on. On a GPU a thread's columns come in adjacent pairs.
+// Loads the source's rows from `first` on. On a GPU a thread's columns come in adjacent pairs.
 template <int C, typename T>
 INLINE void load_tile(thread Tile<C>& tile, Source<T> source, uint first, uint lane) {
   EACH_ELEMENT(set, j, Tile<C>) {
@@ -100,7 +111,7 @@ INLINE void load_tile(thread Tile<C>& tile, Source<T> source, uint first, uint l
   }
 }
 
-// Into a matrix of this stride, with the edges of `like`.
+// Stores into a matrix with this row stride, which has as many rows and columns as `like`.
 template <int C, typename T>
 INLINE void store_tile(device T* matrix,
                        int64_t stride,

@@ -12,7 +12,7 @@ from ..helpers import linux_only, python, run
 
 pytestmark = [pytest.mark.slow, linux_only]
 
-SMALL = catalogue.variant("total_loss", ("float",))
+SMALL = catalogue.variant("total_loss", ("int",))
 
 
 @pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
@@ -72,7 +72,7 @@ __attribute__((destructor)) void report() { printf("%ld", *current); }
 LOAD_TWICE = """
 from torch_metaltile._native import extension
 for _ in range(2):
-    extension.prepare("total_loss", ["float"], True, "cuda:0")
+    extension.prepare("total_loss", ["int"], True, "cuda:0")
 """
 
 
@@ -82,4 +82,4 @@ def test_a_kernel_loads_once_in_our_context_and_the_callers_is_restored(tmp_path
     run(*toolchain.compiler(), "-shared", "-fPIC", "driver.cpp", "-o", "libcuda.so.1", cwd=tmp_path)
     folders = filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")])
     done = python("-c", LOAD_TWICE, env={"LD_LIBRARY_PATH": ":".join(folders)})
-    assert done.stdout.split() == ["total_loss_float", "7"]
+    assert done.stdout.split() == ["total_loss_int", "7"]

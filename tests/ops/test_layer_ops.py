@@ -115,6 +115,17 @@ def test_the_lists_of_multi_linear():
             mt.multi_linear(x, weights)
 
 
+@pytest.mark.parametrize(("tokens", "at_once"), [(1, 1), (2, 2), (3, 3), (5, 3), (7, 4)])
+def test_a_matrix_of_many_rows(tokens, at_once, device):
+    """Enough rows for one SIMD group each on MPS, and a width that takes every pass of its loop."""
+    x, weight = (
+        torch.randint(-2, 3, (rows, 1416 if tokens == 1 else 136)) for rows in (tokens, 1026)
+    )
+    inputs = x.float().to(device), weight.float().to(device)
+    assert mt.linear(*inputs).cpu().equal((x @ weight.T).float())
+    assert kernels_of(lambda: mt.linear(*inputs)) == [f"linear_{at_once}_float_float_float"]
+
+
 def test_more_than_eight_tokens_go_to_torch(device):
     x = torch.ones(9, 8, device=device)
     assert kernels_of(lambda: mt.linear(x[:8], x)) == ["linear_4_float_float_float"]

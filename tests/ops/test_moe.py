@@ -48,3 +48,20 @@ def test_a_nan_logit_makes_its_own_row_nan(renormalize, device):
         mt.moe_route, logits.to(device), k=2, renormalize=renormalize
     )
     assert weights.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
+
+
+@pytest.mark.parametrize("k", [0, 2, 7, 8, 11])
+def test_each_expert_and_the_shared_one_count_once(k, device):
+    """On MPS a threadgroup's SIMD groups share out the experts. Whole numbers sum exactly."""
+    hidden, down, weights, shared_hidden, shared_down = (
+        torch.randint(-2, 3, shape).float()
+        for shape in ((2, k, 136), (5, 6, 136), (2, k), (2, 40), (6, 40))
+    )
+    ids = torch.randint(5, (2, k))
+    expected = torch.einsum("tkf,tkhf,tk->th", hidden, down[ids], weights)
+    got = mt.moe_down(
+        *(t.to(device) for t in (hidden, down, ids, weights)),
+        shared_hidden=shared_hidden.to(device),
+        shared_down=shared_down.to(device),
+    )
+    assert got.cpu().equal(expected + shared_hidden @ shared_down.T)

@@ -32,6 +32,11 @@ def cases_of(entry):
     return [case for case in cases if case.is_valid()]
 
 
+def needs_huge_table_on_mps(variant):
+    """There the ids are sorted as int32, unless the table has 2^31 rows or more."""
+    return variant.kernel.name == "embedding_backward" and "int64_t" in variant.arguments
+
+
 @pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
 def test_every_variant_runs(family, device):
     with mt.record_launches() as launches:
@@ -44,7 +49,8 @@ def test_every_variant_runs(family, device):
                     )
     forms = [True] if device == "cpu" else [True, False]
     ran = {(launch.kernel, launch.aligned) for launch in launches}
-    assert {(v.name, aligned) for v in family.variants for aligned in forms} - ran == set()
+    expected = [v for v in family.variants if device != "mps" or not needs_huge_table_on_mps(v)]
+    assert {(v.name, aligned) for v in expected for aligned in forms} - ran == set()
 
 
 def test_a_listed_variant_comes_from_the_source_that_lists_it():

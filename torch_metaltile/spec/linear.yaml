@@ -12,7 +12,7 @@ linear:
     residual: {shape: [N, O], dtype: R, optional: true}
   outputs:
     y: {shape: [N, O], dtype: "promote(T, R) if residual else T"}
-  selects: {N: [1, 3]}
+  selects: {N: [1, 2, 3, 4]}
   reference: linear_reference
   tolerance: {kind: like_eager}
   autocast: [x, weight, bias]

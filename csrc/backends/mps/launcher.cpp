@@ -26,6 +26,7 @@ class MpsBackend : public Backend {
             .resident_groups = 256,
             .tile_rows = 8,
             .key_tile_size = 1,
+            .simd_group_matvec = true,
             .slice_work = WORK_IN_A_COMMIT};
   }
 

@@ -142,7 +142,7 @@ void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
-// A tensor's shape and dtype stand in for it, so that the graph does not keep its memory.
+// Keeps only a tensor's shape and dtype, so that the graph does not hold on to its memory.
 IValue without_tensors(const IValue& value) {
   if (value.isTensorList()) return {};
   if (!value.isTensor()) return value;

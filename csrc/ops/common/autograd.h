@@ -4,7 +4,7 @@
 
 namespace metaltile {
 
-// What a rule sees. Arguments and outputs go by their names in the schema.
+// What an op's gradient rule is given. Arguments and outputs go by their names in the schema.
 class Backward {
  public:
   virtual ~Backward() = default;
@@ -26,7 +26,7 @@ class Backward {
 struct Gradient {
   std::vector<std::string> saves;
   void (*rule)(Backward&) = nullptr;
-  // For an op that needs other tensors in some calls: given the arguments, it changes the list.
+  // Optional: given a call's arguments, it changes the list of tensors to save.
   void (*revise_saves)(c10::ArrayRef<c10::IValue>, std::vector<std::string>&) = nullptr;
   // In place of a rule: when a gradient is wanted, the op's overload `composed` runs instead.
   bool by_composition = false;

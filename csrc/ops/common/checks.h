@@ -12,7 +12,7 @@ using Shape = c10::SymDimVector;
 // Raises "<op>: <the message>" unless the condition holds.
 #define REQUIRE(op, condition, ...) TORCH_CHECK(condition, (op).name(), ": ", __VA_ARGS__)
 
-// The widest row that one team can index.
+// Kernels index within a row in 32 bits.
 constexpr int64_t MAX_ROW_WIDTH = (int64_t(1) << 31) - 1;
 
 std::string name_of(ScalarType dtype);
@@ -21,7 +21,7 @@ inline Tensor or_undefined(const OptionalTensor& tensor) {
   return tensor.value_or(Tensor());
 }
 
-// One call of an op. The first tensor that it is shown fixes the device.
+// Checks the arguments of one call of an op. All must be on the device of the first one checked.
 class Call {
  public:
   explicit Call(std::string_view name) : name_(name) {}

@@ -10,13 +10,14 @@ namespace metaltile {
 
 constexpr const char* HEADS_LAYOUT = "[batch, heads, tokens, channels]";
 
-// Contiguous if `heads` is, and otherwise token by token, as the view of a projection is.
+// A new tensor of the same shape. It is contiguous if `heads` is. Otherwise it lies in memory as
+// [batch, tokens, heads, channels], like the transposed view of a projection's result.
 inline Tensor heads_like(const Tensor& heads, ScalarType dtype) {
   if (heads.is_contiguous_or_false()) return allocate(heads.sym_sizes(), dtype, heads.device());
   return at::empty_permuted_symint(heads.sym_sizes(), {0, 2, 1, 3}, heads.options().dtype(dtype));
 }
 
-// Each head of `shared` serves a run of the heads of `heads`.
+// As in grouped-query attention, each head of `shared` serves several adjacent ones of `heads`.
 inline void check_shared_heads(Call& call, const char* name, const Tensor& shared,
                                const Tensor& heads) {
   call.data(name, shared);
@@ -26,22 +27,18 @@ inline void check_shared_heads(Call& call, const char* name, const Tensor& share
           " heads that attend, but are ", shared.sym_size(1));
 }
 
-// The host side of metal/lib/heads.h: a team for each row of the first operand.
-struct HeadRows {
-  HeadRows(const Call& call, const Variant& kernel, c10::ArrayRef<Tensor> operands)
-      : launch(kernel, operands[0].device(), Matrix(operands[0].sizes(), 3),
-               Teams::on_whole_rows(MAP_ELEMENTS)) {
-    params.rows = launch.map().rows;
-    REQUIRE(call, params.rows.count <= UINT32_MAX,
-            "there must be under 2^32 rows of heads, but there are ", params.rows.count);
-    for (size_t i = 0; i < operands.size(); ++i) params.strides[i] = launch.strided(operands[i]);
-    params.heads = operands[0].size(1);
-    params.tokens = operands[0].size(2);
-    params.by_token = !operands[0].is_contiguous();
-  }
+// The host side of metal/lib/heads.h: a launch with a team for each row of `heads`.
+inline Launch head_rows_launch(const Variant& kernel, const Tensor& heads) {
+  return {kernel, heads.device(), Matrix(heads.sizes(), 3), Teams::on_whole_rows(MAP_ELEMENTS)};
+}
 
-  Launch launch;
-  HeadRowsParams params{};
-};
+inline HeadRows head_rows(const Call& call, const Launch& launch, const Tensor& heads) {
+  REQUIRE(call, launch.grid().count <= UINT32_MAX,
+          "there must be under 2^32 rows of heads, but there are ", launch.grid().count);
+  return {.rows = launch.grid(),
+          .heads = uint32_t(heads.size(1)),
+          .tokens = uint32_t(heads.size(2)),
+          .by_token = !heads.is_contiguous()};
+}
 
 } // namespace metaltile

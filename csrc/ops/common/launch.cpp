@@ -25,8 +25,8 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
     const uint32_t each =
         std::min(teams.thread_elements,
                  teams.whole_rows && !teams.exactly ? traits.row_elements : UINT32_MAX);
-    size = std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(std::max<uint64_t>(width, 1), each)),
-                              teams.most_threads);
+    size = std::clamp<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(width, each)), teams.least_threads,
+                                teams.most_threads);
     const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
     in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
     piece = size * each;
@@ -44,9 +44,11 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
 } // namespace
 
 TemplateArgument::TemplateArgument(ScalarType dtype)
-    : text(dtype == at::kFloat      ? "float"
-               : dtype == at::kHalf ? "half"
-                                    : "bfloat") {}
+    : text(dtype == at::kFloat          ? "float"
+               : dtype == at::kHalf     ? "half"
+               : dtype == at::kBFloat16 ? "bfloat"
+               : dtype == at::kLong     ? "int64_t"
+                                        : "int") {}
 
 const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments) {
   c10::SmallVector<std::string_view, 8> texts;
@@ -106,25 +108,24 @@ Launch::Launch(const Variant& variant, c10::Device device, Matrix matrix, Teams 
       device_(device),
       backend_(backend_of(device)),
       traits_(backend_.traits(device)),
-      matrix_(std::move(matrix)) {
-  map_.rows = plan(matrix_, teams, traits_);
-}
+      matrix_(std::move(matrix)),
+      grid_(plan(matrix_, teams, traits_)) {}
 
-Launch& Launch::rows(const Tensor& tensor) {
+Operand Launch::rows(const Tensor& tensor) {
   return add_rows(tensor, matrix_);
 }
 
-Launch& Launch::other_rows(const Tensor& tensor) {
+Operand Launch::other_rows(const Tensor& tensor) {
   return add_rows(tensor, tensor.defined() ? Matrix::by_last_dimension(tensor.sizes()) : matrix_);
 }
 
-Launch& Launch::add_rows(const Tensor& tensor, const Matrix& matrix) {
-  const size_t slot = buffers_.size();
-  TORCH_INTERNAL_ASSERT(slot < std::size(map_.stride));
-  map_.stride[slot] = ABSENT;
-  if (!tensor.defined()) return elements(tensor);
+Operand Launch::add_rows(const Tensor& tensor, const Matrix& matrix) {
+  if (!tensor.defined()) {
+    elements(tensor);
+    return {ABSENT};
+  }
 
-  const char letter = variant_.buffers[slot];
+  const char letter = variant_.buffers[buffers_.size()];
   const ScalarType dtype = dtype_of(std::tolower(letter));
   std::optional<int64_t> stride = matrix.row_stride(tensor);
   if (stride && tensor.scalar_type() == dtype) {
@@ -137,13 +138,12 @@ Launch& Launch::add_rows(const Tensor& tensor, const Matrix& matrix) {
     elements(copied(tensor, matrix.shape, dtype));
     stride = matrix.width;
   }
-  map_.stride[slot] = *stride;
   note_access(*stride | matrix.width);
-  return *this;
+  return {*stride};
 }
 
-Strides Launch::strided(const Tensor& given) {
-  Strides strides{};
+std::array<int64_t, 3> Launch::add_strided(const Tensor& given) {
+  std::array<int64_t, 3> strides{};
   if (!given.defined()) {
     elements(given);
     return strides;
@@ -154,8 +154,8 @@ Strides Launch::strided(const Tensor& given) {
   TORCH_INTERNAL_ASSERT(usable || std::islower(variant_.buffers[buffers_.size()]));
   const Tensor tensor = usable ? given : copied(given, given.sizes(), dtype);
   for (int64_t d = 0; d + 1 < tensor.dim(); ++d)
-    strides.at[d] = tensor.size(d) > 1 ? tensor.stride(d) : 0;
-  elements(tensor).note_access(strides.at[0] | strides.at[1] | strides.at[2] | tensor.size(-1));
+    strides[d] = tensor.size(d) > 1 ? tensor.stride(d) : 0;
+  elements(tensor).note_access(strides[0] | strides[1] | strides[2] | tensor.size(-1));
   return strides;
 }
 
@@ -164,7 +164,8 @@ Launch& Launch::starts_at(int64_t column) {
   return *this;
 }
 
-// The last buffer is accessed in packs, at multiples of the numbers whose bits are in `offsets`.
+// Notes whether vector accesses to the last buffer are aligned. `offsets` is the bitwise or of its
+// strides and its width: a power of two divides that only if it divides each of them.
 void Launch::note_access(uint64_t offsets) {
   // A kernel's pack is never longer than that of its narrowest type.
   const uint64_t size = buffers_.back().element_size();
@@ -178,17 +179,18 @@ Launch& Launch::elements(const Tensor& tensor) {
   return *this;
 }
 
-int64_t Launch::element_rows(const Tensor& tensor) {
+Operand Launch::element_rows(const Tensor& tensor) {
   if (!tensor.defined()) {
     elements(tensor);
-    return ABSENT;
+    return {ABSENT};
   }
   const ScalarType dtype = dtype_of(variant_.buffers[buffers_.size()]);
   const std::optional<int64_t> stride =
       Matrix::by_last_dimension(tensor.sizes()).row_stride(tensor);
   const bool usable = stride && tensor.scalar_type() == dtype;
   elements(usable ? tensor : copied(tensor, tensor.sizes(), dtype));
-  return usable ? *stride : tensor.size(-1);
+  return {usable ? *stride
+                 : *Matrix::by_last_dimension(tensor.sizes()).row_stride(Tensor(buffers_.back()))};
 }
 
 RowScalar Launch::scalar(const Tensor& tensor) {
@@ -205,7 +207,7 @@ RowScalar Launch::scalar(const Tensor& tensor) {
 }
 
 void Launch::run(const void* params, size_t size) {
-  const Rows& rows = map_.rows;
+  const Rows& rows = grid_;
   const uint64_t groups = ceil_div(rows.count, rows.teams) * rows.pieces;
   const uint64_t work =
       ceil_div(matrix_.rows * std::max<int64_t>(matrix_.width, 1) * cost_, groups);

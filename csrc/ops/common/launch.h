@@ -1,5 +1,8 @@
 // Plans and makes one launch over the rows of its operands.
 #pragma once
+#include <array>
+#include <cstring>
+
 #include "backends/backend.h"
 #include "layout.h"
 #include "ops/common/checks.h"
@@ -10,13 +13,15 @@ inline int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
 
-// The variant of a kernel for these template arguments.
+// A name, a literal or a dtype. uint32 is given as `int`, which reads the same bits.
 struct TemplateArgument {
   TemplateArgument(const char* name) : text(name) {}
   TemplateArgument(std::string_view name) : text(name) {}
   TemplateArgument(ScalarType dtype);
   std::string_view text;
 };
+
+// The variant of a kernel for these template arguments.
 const Variant& variant(std::string_view kernel, std::initializer_list<TemplateArgument> arguments);
 
 uint32_t scalar_kind(ScalarType dtype);
@@ -39,8 +44,8 @@ struct Matrix {
   static Matrix fitting(c10::IntArrayRef shape, c10::ArrayRef<Tensor> operands,
                         size_t first_split = 0);
 
-  // The row stride of a tensor broadcast to the shape, if one stride does describe its rows and,
-  // unless only the rows' starts matter, each is contiguous.
+  // The row stride of a tensor broadcast to the shape. Nothing if its rows are unevenly spaced, or
+  // if they are not contiguous. With `starts_only`, they need not be contiguous.
   std::optional<int64_t> row_stride(const Tensor& tensor, bool starts_only = false) const;
 
   c10::DimVector shape;
@@ -55,17 +60,21 @@ struct Teams {
     return {thread_elements, false};
   }
   static Teams on_whole_rows(uint32_t thread_elements) { return {thread_elements, true}; }
-  uint32_t thread_elements;
+  uint32_t thread_elements; // what a GPU thread should take of a row, which sets the size of a team
   bool whole_rows;
   // Only as many teams as fill the device; the kernel gives each many rows.
   bool resident = false;
-  // As many elements for each thread as asked, even where the device prefers fewer.
+  // Keep to `thread_elements`, even above the device's `Traits::row_elements`.
   bool exactly = false;
+  // Bounds on the size of a GPU's teams, as powers of two.
+  uint32_t least_threads = 1;
   uint32_t most_threads = MAX_THREADS;
 };
 
 // Buffers are added in the kernel's order, and an undefined tensor stands for an absent one.
-// An operand that the variant cannot take as it is goes through a copy.
+// An operand that the variant cannot take as it is goes through a copy. Adding a buffer returns
+// what the kernel's parameter struct says of it, so braces, which evaluate in order, can do both at
+// once.
 class Launch {
  public:
   Launch(const Variant& variant, c10::Device device, Matrix matrix, Teams teams);
@@ -74,36 +83,45 @@ class Launch {
       : Launch(variant, device, Matrix({}, 0), Teams::on_pieces()) {}
 
   // An operand that broadcasts to the matrix.
-  Launch& rows(const Tensor& tensor);
+  Operand rows(const Tensor& tensor);
   // An operand with rows of the same width but a number of its own, such as a weight or a table.
-  Launch& other_rows(const Tensor& tensor);
-  // An operand of up to four dimensions, which the kernel finds its way in by their strides.
-  Strides strided(const Tensor& tensor);
-  // The kernel also starts packs at this offset within a row.
+  Operand other_rows(const Tensor& tensor);
+  // An operand of up to four dimensions. `Strides` has a field for each of them but the last.
+  template <typename Strides>
+  Strides strided(const Tensor& tensor) {
+    const auto all = add_strided(tensor);
+    Strides named;
+    static_assert(sizeof named <= sizeof all);
+    std::memcpy(&named, all.data(), sizeof named);
+    return named;
+  }
+  // Says that the kernel also reads rows from this column on, which must then be aligned too.
   Launch& starts_at(int64_t column);
   // A buffer that the kernel reads or writes an element at a time, as it is.
   Launch& elements(const Tensor& tensor);
   // The buffer through which the kernel makes the call raise. See metal/lib/report.h.
   Launch& report() { return elements(Tensor()); }
-  // Rows that the kernel reads an element at a time. Returns their stride.
-  int64_t element_rows(const Tensor& tensor);
-  // One number, or one for each row.
+  // Rows that the kernel reads an element at a time, so that their alignment does not matter.
+  Operand element_rows(const Tensor& tensor);
+  // One number, or one for each row, of any floating dtype.
   RowScalar scalar(const Tensor& tensor);
 
-  // An element of the matrix stands for this much work.
+  // Scales the estimate of the work, for a kernel that reads this many elements for each of the
+  // matrix. The estimate decides how many CPU threads wake, and when MPS commits.
   Launch& costs(int64_t factor) {
     cost_ = factor;
     return *this;
   }
 
-  const MapParams& map() const { return map_; }
+  const Rows& grid() const { return grid_; }
 
   template <typename Params>
   void run(const Params& params) {
     run(&params, sizeof params);
   }
 
-  // Runs a grid of its own, in as many launches as the device asks. `first_group` is in `params`.
+  // Runs `groups` groups of `work` each, cut into launches that a GPU's watchdog allows.
+  // `first_group` must be a field of `params`: it tells each launch where it starts.
   template <typename Params>
   void run_in_slices(const Params& params, uint32_t& first_group, uint64_t groups, uint32_t threads,
                      uint64_t work) {
@@ -117,7 +135,8 @@ class Launch {
   }
 
  private:
-  Launch& add_rows(const Tensor& tensor, const Matrix& matrix);
+  Operand add_rows(const Tensor& tensor, const Matrix& matrix);
+  std::array<int64_t, 3> add_strided(const Tensor& tensor);
   void note_access(uint64_t offsets);
   void run(const void* params, size_t size);
   void submit(const void* params, size_t size, uint64_t groups, uint32_t threads, uint64_t work);
@@ -127,7 +146,7 @@ class Launch {
   Backend& backend_;
   Traits traits_;
   Matrix matrix_;
-  MapParams map_{};
+  Rows grid_;
   bool aligned_ = true;
   int64_t cost_ = 1;
   uint64_t starts_ = 0;

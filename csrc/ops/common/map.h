@@ -1,6 +1,7 @@
 // The host side of metal/lib/map.h: any function of one element.
 #pragma once
 #include "ops/common/launch.h"
+#include "params/map.h"
 
 namespace metaltile {
 
@@ -13,7 +14,7 @@ inline Tensor map(std::string_view op, std::string_view function, const Tensor& 
   if (!needs_work(y)) return y;
   Launch launch(variant("map", {function, x.scalar_type(), dtype}), x.device(),
                 Matrix::fitting(x.sizes(), {x, y}), Teams::on_pieces());
-  launch.rows(x).rows(y).run(launch.map());
+  launch.run(MapParams{.rows = launch.grid(), .x = launch.rows(x), .y = launch.rows(y)});
   return y;
 }
 

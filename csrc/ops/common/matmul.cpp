@@ -14,7 +14,7 @@ namespace {
 // On M1 and M2, torch's products are reported to read past their operands from 32,767 terms on.
 constexpr int64_t MOST_TERMS_ON_MPS = 32640;
 
-// With fewer tokens, widening the weights costs more than it saves.
+// With fewer tokens, converting the weights to float32 costs more than the faster product saves.
 constexpr int64_t LEAST_TOKENS_IN_FLOAT = 12;
 // The pieces that are held in float32: small enough to stay in a cache.
 constexpr int64_t PIECE_TOKENS = 128;

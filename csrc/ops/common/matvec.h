@@ -36,13 +36,14 @@ struct NormedInput {
                                                                         : at::kFloat;
   }
 
-  // As a kernel's first two buffers.
+  // Adds x and the norm's weight, which are the first two buffers of each kernel.
   Vectors bind(Launch& launch) const {
-    launch.other_rows(x).other_rows(weight);
-    return {launch.map().stride[0], uint32_t(tokens()), weight.defined(), options};
+    const Operand rows = launch.other_rows(x);
+    launch.other_rows(weight);
+    return {rows.stride, uint32_t(tokens()), weight.defined(), options};
   }
 
-  // As a separate op, for torch's matrix product.
+  // The norm as a separate op, for when torch computes the product.
   Tensor normed(std::optional<ScalarType> dtype = {}) const {
     return weight.defined()
         ? call_op("rms_norm", {x, weight, eps, weight_offset, "once", dtype})[0].toTensor()
@@ -55,14 +56,24 @@ struct NormedInput {
   NormOptions options;
 };
 
-// A team for each block of TEAM_ROWS rows of weights.
-inline Launch matvec_launch(const Call& call, const Variant& kernel, c10::Device device,
-                            int64_t blocks, int64_t width) {
-  REQUIRE(call, blocks * TEAM_ROWS <= INT32_MAX, "the result must have under 2^30 elements");
+// The teams for `blocks` blocks of TEAM_ROWS rows of weights, for each of `tokens` tokens.
+inline Teams matvec_teams(c10::Device device, int64_t blocks, int64_t width, int64_t tokens = 1) {
+  const Traits traits = backend_of(device).traits(device);
   Teams teams = Teams::on_whole_rows(MATVEC_ELEMENTS);
   teams.exactly = true;
-  // Many long rows: with small teams they all run at once, and no last wave runs half empty.
-  if (width > MAX_THREADS * MATVEC_ELEMENTS && blocks >= 512) teams.most_threads = 64;
+  if (traits.simd_group_matvec) {
+    // One SIMD group needs no barrier. Several share a row only if the blocks cannot fill the GPU.
+    if (blocks >= traits.resident_groups) teams.most_threads = traits.simd_width;
+  } else if (width > MAX_THREADS * MATVEC_ELEMENTS && blocks * tokens >= 512) {
+    // Small teams all fit on the GPU at once. Large ones would run in waves, the last half empty.
+    teams.most_threads = 64;
+  }
+  return teams;
+}
+
+inline Launch matvec_launch(const Call& call, const Variant& kernel, c10::Device device,
+                            int64_t blocks, int64_t width, Teams teams) {
+  REQUIRE(call, blocks * TEAM_ROWS <= INT32_MAX, "the result must have under 2^30 elements");
   Launch launch(kernel, device, Matrix({blocks, width}, 1), teams);
   launch.costs(TEAM_ROWS);
   return launch;
@@ -76,7 +87,7 @@ inline const char* gelu_form(uint32_t activation) {
   return activation == ACTIVATION_GELU ? "none" : "tanh";
 }
 
-// From torch's ops, which have every derivative.
+// activation(gate) * up from torch's ops, which can be differentiated any number of times.
 inline Tensor composed_gate(uint32_t activation, const Tensor& gate, const Tensor& up) {
   return (activation == ACTIVATION_SILU ? at::silu(gate) : at::gelu(gate, gelu_form(activation)))
       .mul(up);

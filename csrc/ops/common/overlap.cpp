@@ -46,7 +46,8 @@ bool same_view(const at::Tensor& a, const at::Tensor& b) {
 
 } // namespace
 
-// Cautious: each stride must clear all that the smaller ones reach, as in any slice or transpose.
+// Elements are taken to be distinct only if each stride exceeds the span of all the smaller ones,
+// as it does in any slice or transpose.
 bool overlaps_itself(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return false;
   std::multimap<int64_t, int64_t> sizes;

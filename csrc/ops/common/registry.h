@@ -8,13 +8,13 @@ class Registry {
  public:
   explicit Registry(torch::Library& library) : library_(library) {}
 
-  // Without a rule, the op raises when a gradient is asked of it.
+  // Without a gradient rule, the op raises when a gradient is asked of it.
   template <typename F>
   void op(const std::string& schema, F function, Gradient gradient = {}) {
     define(schema, [&] { return kernel(schema, function); }, autograd_kernel(std::move(gradient)));
   }
 
-  // An op that rules call. Differentiating through it, for a second derivative, raises.
+  // An op that gradient rules call. Differentiating through it, for a second derivative, raises.
   template <typename F>
   void backward_op(const std::string& schema, F function) {
     define(schema, [&] { return kernel(schema, function); }, not_differentiable());

@@ -5,6 +5,7 @@
 #define TILE_ROWS (ROW_SETS * REAL_WIDTH)
 #define COLUMN_SHARE 1
 #define TILE_BYTES 16384
+#define STAGING_THREADS 1
 #define LEAST_COLUMNS 16
 #define BACKWARD_SIZE 1
 // Tiles live in the cache here, and unrolling them would only cost build time.
@@ -15,7 +16,7 @@
 template <typename T>
 using Staged = float;
 template <typename T, int K>
-using Operand = Tile<K>;
+using LeftOperand = Tile<K>;
 
 INLINE uint tile_row(uint, int set) {
   return set * REAL_WIDTH;

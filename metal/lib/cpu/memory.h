@@ -63,13 +63,14 @@ INLINE Ushorts to_bits(half, real x) {
 #endif
 #endif
 
-// In the high half of each word. The bfloat16 instructions would flush subnormals.
+// Leaves the bfloat in the high half of each word. The bfloat16 instructions would flush
+// subnormals.
 INLINE Uints rounded_to_bfloat(real x) {
   const Uints bits = Uints(x);
   return x == x ? bits + 0x7fffu + ((bits >> 16) & 1u) : Uints(splat(NAN));
 }
 INLINE real from_bits(bfloat, Ushorts bits) {
-#if REAL_WIDTH == 8 // one operation for two, since the broadcast is part of the load
+#if REAL_WIDTH == 8 // one shuffle widens and shifts; the broadcast is part of the load
   const __m256i order = __m256i(Uints(positions()) * 0x02020000u + 0x01008080u);
   return real(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(bits)), order));
 #else
@@ -90,7 +91,8 @@ INLINE real round_to(bfloat, real x) {
   return real(rounded_to_bfloat(x) & 0xffff0000u);
 }
 
-// The end of a row. Both stay inline, since a call would spill the registers of the loop.
+// Partial accesses, for the end of a row. They stay inline, since a call would spill the registers
+// of the loop.
 #if REAL_WIDTH == 16
 INLINE __mmask16 first_lanes(int count) {
   return count > 0 ? (1u << count) - 1 : 0;

@@ -19,6 +19,7 @@
 #define SIMD_WIDTH 1
 #define PACK_REALS(element_bytes) 1
 #define ALIGNED 0
+#define MASKS_ABSENT_LOADS false
 #define HAS_FMA false // SSE2 has none, and rounds the product
 
 // The kernels are in this namespace too, where our functions hide the C library's of the same name.
@@ -59,8 +60,13 @@ INLINE void set_element(real& x, int i, float value) {
 INLINE real counting_from(float first) {
   return __builtin_convertvector(positions(), real) + first;
 }
-INLINE void prefetch(const void* address) {
-  __builtin_prefetch(address);
+// For `Unrolled` in pack.h.
+constexpr int pack_accesses(int, int registers) {
+  return registers;
+}
+// A constant, so that the compiler removes all cooperation between threads.
+INLINE uint team_size_log2(uint) {
+  return 0;
 }
 INLINE real keep_before(real x, uint i, uint end, float fill) {
   return positions() < int(end - i) ? x : splat(fill);

@@ -31,7 +31,7 @@ struct Angle {
   Uints quadrant;
 };
 
-// From here on, three floats hold too little of pi.
+// For an angle this large, the three floats above give pi / 2 too coarsely.
 constexpr float LARGE_ANGLE = 1e5f;
 
 // Reduces the large, finite lanes of a again, by Payne and Hanek's method: an integer product with
@@ -54,7 +54,7 @@ constexpr float LARGE_ANGLE = 1e5f;
   }
 }
 
-// For a >= 0.
+// Reduces an angle a >= 0 to its quadrant and remainder.
 INLINE Angle reduced(real a) {
   const real shifted = fma(a, 0.636619772f, ROUNDER), n = shifted - ROUNDER;
   const real first = exact_fma(n, -HALF_PI, a);

@@ -5,6 +5,7 @@
 #define ROW_SETS 2
 #define COLUMN_SHARE 4
 #define TILE_BYTES 8192
+#define STAGING_THREADS SMALL_TILE_GROUP
 #define LEAST_COLUMNS 16
 #define BACKWARD_SIZE 2
 #define IN_TILE(i, count) EACH(i, count)
@@ -47,13 +48,13 @@ INLINE void finish_copies() {
 
 // Tensor cores would round float32, and older ones lack our shape, so those take plain products.
 template <typename T, int K, bool OnTensorCores = sizeof(T) == 2 && __CUDA_ARCH__ >= 800>
-struct Operand {
+struct LeftOperand {
   Tile<K> tile;
-  INLINE explicit Operand(const Tile<K>& given) : tile(given) {}
+  INLINE explicit LeftOperand(const Tile<K>& given) : tile(given) {}
 };
 
 template <bool Transposed, int Stride, typename T, int N, int K>
-INLINE void add_product(Tile<N>& c, const Operand<T, K, false>& a, const T* b, uint lane) {
+INLINE void add_product(Tile<N>& c, const LeftOperand<T, K, false>& a, const T* b, uint lane) {
   _Pragma("unroll 1") for (uint owner = 0; owner < 4; ++owner) {
     EACH(i, K / 4) {
       const uint k = tile_column(owner, i);
@@ -69,9 +70,9 @@ INLINE void add_product(Tile<N>& c, const Operand<T, K, false>& a, const T* b, u
 }
 
 template <typename T, int K>
-struct Operand<T, K, true> {
+struct LeftOperand<T, K, true> {
   uint words[K / 16][4];
-  INLINE explicit Operand(const Tile<K>& tile) {
+  INLINE explicit LeftOperand(const Tile<K>& tile) {
     EACH(k, K / 16)
       EACH(i, 4) {
         const float* pair = &tile.v[i % 2][4 * k + i / 2 * 2];
@@ -100,7 +101,7 @@ MMA(bfloat, "bf16")
 
 // Each ldmatrix brings a 16 x 16 block of b, as the right operands of two mma.
 template <bool Transposed, int Stride, typename T, int N, int K>
-INLINE void add_product(Tile<N>& c, const Operand<T, K, true>& a, const T* b, uint lane) {
+INLINE void add_product(Tile<N>& c, const LeftOperand<T, K, true>& a, const T* b, uint lane) {
   const uint k_part = lane & 8, n_part = lane / 16 * 8;
   const uint own =
       Transposed ? (n_part + lane % 8) * Stride + k_part : (k_part + lane % 8) * Stride + n_part;
@@ -118,6 +119,6 @@ INLINE void add_product(Tile<N>& c, const Operand<T, K, true>& a, const T* b, ui
 }
 
 template <typename T, int K>
-INLINE Operand<T, K> as_operand(const Tile<K>& tile) {
-  return Operand<T, K>(tile);
+INLINE LeftOperand<T, K> as_operand(const Tile<K>& tile) {
+  return LeftOperand<T, K>(tile);
 }

@@ -14,6 +14,8 @@ typedef unsigned long long uint64_t;
 #define REAL_WIDTH 1
 #define HAS_FMA true
 #define PACK_REALS(element_bytes) (16 / (element_bytes))
+// A branch around the load of an optional buffer would keep the loads after it waiting.
+#define MASKS_ABSENT_LOADS true
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
 
@@ -26,6 +28,11 @@ struct half {
 struct bfloat {
   ushort bits;
 };
+
+// For `Unrolled` in pack.h.
+constexpr int pack_accesses(int wanted, int) {
+  return wanted < 1 ? 1 : wanted;
+}
 
 INLINE void threadgroup_barrier(mem_flags) {
   __syncthreads();

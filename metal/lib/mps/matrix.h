@@ -6,6 +6,7 @@
 #define ROW_SETS 1
 #define COLUMN_SHARE 4
 #define TILE_BYTES 4096
+#define STAGING_THREADS SMALL_TILE_GROUP
 #define LEAST_COLUMNS 8
 #define BACKWARD_SIZE 1
 #define IN_TILE(i, count) EACH(i, count)
@@ -15,7 +16,7 @@
 template <typename T>
 using Staged = T;
 template <typename T, int K>
-using Operand = Tile<K>;
+using LeftOperand = Tile<K>;
 typedef metal::simdgroup_matrix<float, 8, 8> Fragment;
 
 // With lane bits b0 to b4, a lane owns row 4 b4 + 2 b2 + b1 of a fragment, at column 4 b3 + 2 b0

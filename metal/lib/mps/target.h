@@ -24,8 +24,14 @@ using metal::trunc;
 #define REAL_WIDTH 1
 #define HAS_FMA true
 #define PACK_REALS(element_bytes) 4
+#define MASKS_ABSENT_LOADS false
 
 typedef float real;
+
+// For `Unrolled` in pack.h. Four accesses of 256 threads hold a row of 4096.
+constexpr int pack_accesses(int wanted, int) {
+  return wanted < 1 ? 1 : wanted > 4 ? 4 : wanted;
+}
 
 // The quickest forms that are right for infinity and NaN too, which fast:: need not be.
 INLINE float reciprocal(float x) {
@@ -56,14 +62,14 @@ INLINE ushort to_bits(half, float x) {
 template <int N>
 INLINE void read_pack(thread float* v, device const float* p, bool present) {
   typedef metal::vec<float, N> Raw;
-  const Raw raw = present ? *reinterpret_cast<device const Raw*>(p) : Raw(0.0f);
+  const Raw raw = unmasked(present) ? *reinterpret_cast<device const Raw*>(p) : Raw(0.0f);
   UNROLL for (int i = 0; i < N; ++i) v[i] = raw[i];
 }
 
 template <int N, typename T>
 INLINE void read_pack(thread float* v, device const T* p, bool present) {
   typedef metal::vec<ushort, N> Raw;
-  const Raw raw = present ? *reinterpret_cast<device const Raw*>(p) : Raw(0);
+  const Raw raw = unmasked(present) ? *reinterpret_cast<device const Raw*>(p) : Raw(0);
   UNROLL for (int i = 0; i < N; ++i) v[i] = from_bits(T(), raw[i]);
 }
 

@@ -2,8 +2,10 @@
 #include "layout.h"
 
 struct EmbeddingParams {
-  MapParams map; // a row for each id
+  Rows rows;     // one for each id
+  Operand table; // backward: its gradient
+  Operand y;     // backward: its gradient
   int64_t vocabulary;
-  uint32_t wide_ids; // int64, not int32
   float scale;
+  uint32_t unused;
 };

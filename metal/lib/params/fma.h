@@ -2,17 +2,32 @@
 #include "layout.h"
 
 #define CHAIN_LENGTH 8
-// For each thread: enough to repay its reading of the scalars.
+// Elements that a GPU thread of `fma_chain` takes: enough to outweigh its reading of eight scalars.
 #define CHAIN_ELEMENTS 64
 
 struct FmaParams {
-  MapParams map;
+  Rows rows;
+  Operand value;
+  Operand base;
+  Operand y;
   RowScalar scalar;
-  uint32_t sigmoid;    // whether the scalar is a logit
-  uint32_t sum_wanted; // backward: whether the scalar needs its gradient
+  uint32_t sigmoid; // whether the factor is the scalar's sigmoid
+  uint32_t unused;
+};
+
+struct ScaleBackwardParams {
+  Rows rows;
+  Operand dy;
+  Operand value;
+  Operand d_value; // absent unless wanted
+  RowScalar scalar;
+  uint32_t sigmoid;
+  uint32_t d_scalar_wanted;
 };
 
 struct ChainParams {
-  MapParams map;
-  RowScalar scalar[CHAIN_LENGTH];
+  Rows rows;
+  Operand values[CHAIN_LENGTH];
+  Operand y;
+  RowScalar scalars[CHAIN_LENGTH];
 };

@@ -3,9 +3,12 @@
 
 // A team takes this many rows of weights at once, which share its loads of the input.
 #define TEAM_ROWS 4
+// Elements of each row for a thread, where a team's size follows from the width.
 #define MATVEC_ELEMENTS 32
 // More tokens than this go to torch's matrix product.
 #define MOST_TOKENS 8
+// A kernel multiplies each weight that it loads by up to this many tokens.
+#define MOST_TOKENS_AT_ONCE 4
 #define MOST_MATRICES 3
 
 enum Activation { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH };
@@ -27,17 +30,17 @@ struct WeightMatrix {
 };
 
 struct LinearParams {
-  Rows blocks;
+  Rows blocks; // one for every TEAM_ROWS rows of weights
   Vectors x;
   WeightMatrix matrices[MOST_MATRICES];
-  int64_t residual_stride;
+  Operand residual;
 };
 
 struct GatedLinearParams {
-  Rows blocks;
+  Rows blocks; // one for every TEAM_ROWS rows of weights
   Vectors x;
-  int64_t gate_stride;
-  int64_t up_stride;
+  Operand gate;
+  Operand up;
   uint32_t rows;
   uint32_t activation;
 };

@@ -1,63 +1,79 @@
+// A choice is a token together with one of the k experts that it was routed to.
 #pragma once
 #include "params/linear.h"
 
-// A number for each of a token's chosen experts.
+// The strides of a tensor [tokens, k] or [tokens, k, width].
+struct ChoiceStrides {
+  int64_t token;
+  int64_t choice;
+};
+
+// The strides of the experts' matrices, [experts, rows, width].
+struct ExpertStrides {
+  int64_t expert;
+  int64_t row;
+};
+
+// The routing weight of each choice.
 struct Choices {
-  RowScalar weights; // its stride is 1: the two below say where a weight is
-  int64_t token_stride;
-  int64_t choice_stride;
-  uint32_t count;
+  RowScalar weights; // with stride 1, so that `strides` can give the index
+  ChoiceStrides strides;
+  uint32_t count; // k
   uint32_t unused;
 };
 
 struct CombineParams {
-  MapParams map;
-  Strides values;
+  Rows rows; // one for each token
+  Operand y;
+  ChoiceStrides values;
   Choices choices;
 };
 
 struct RouteParams {
-  MapParams map;
-  uint32_t choices;
+  Rows rows; // one for each token
+  Operand logits;
+  uint32_t choices; // k
   uint32_t renormalise;
 };
 
-// Matrices [experts, rows, columns], and the ids that choose among them.
 struct Experts {
-  Strides strides;
+  ExpertStrides strides;
   uint32_t count;
-  uint32_t rows;   // of the result
-  uint32_t blocks; // for each id or token
-  uint32_t wide_ids;
+  uint32_t rows;   // outputs of one expert
+  uint32_t blocks; // teams that share those outputs
+  uint32_t unused;
 };
 
 struct GateUpParams {
   Rows blocks;
   Vectors x;
   Experts experts;
-  uint32_t choices;
+  uint32_t choices; // k
   uint32_t activation;
 };
 
 struct DownParams {
   Rows blocks;
-  Vectors plain; // no norm
+  Vectors plain; // all zeros: the hidden states go through no norm
   Experts experts;
   Choices choices;
-  Strides hidden;
+  ChoiceStrides hidden;
   RowScalar shared_gate;
-  int64_t shared_hidden_stride;
-  int64_t shared_weight_stride;
-  int64_t residual_stride;
+  Operand shared_hidden;
+  Operand shared_down;
+  Operand residual;
   uint32_t shared_width; // 0 without a shared expert
   uint32_t shared_is_gated;
+  uint32_t expert_threads_log2; // of a team, those that work on one expert
+  uint32_t unused;
 };
 
-// For the products of each choice with its expert, and their gradients.
+// For the product of each choice with its expert, and the gradients of that.
 struct ProductsParams {
-  MapParams map;
-  Strides x;
+  Rows rows;
+  Operand gradient; // backward: the one that the kernel computes
+  ChoiceStrides x;
   Experts experts;
-  uint32_t choices; // of each token
+  uint32_t choices; // k
   uint32_t unused;
 };

@@ -1,11 +1,12 @@
 #pragma once
 #include "layout.h"
 
-// Elements of a row that a GPU thread keeps in registers. A wider row is read twice.
+// The most elements of a row that a GPU thread keeps in registers. A wider row is read twice.
 #define NORM_ELEMENTS 32
 #define NORM_BACKWARD_ELEMENTS 16
 
-// Each mode rounds where the one before it does, and once more.
+// ROUND_ONCE rounds only the result. ROUND_GEMMA also rounds a + b before the norm. ROUND_LLAMA
+// does that too, and rounds the normalised row before the weight multiplies it.
 enum Rounding { ROUND_ONCE, ROUND_GEMMA, ROUND_LLAMA };
 
 struct NormOptions {
@@ -16,12 +17,21 @@ struct NormOptions {
 };
 
 struct NormParams {
-  MapParams map;
+  Rows rows;
+  Operand a;
+  Operand b;
+  Operand residual;
+  Operand y;
   NormOptions options;
 };
 
 struct NormBackwardParams {
-  MapParams map; // a row for each team, which then goes on in steps of that many rows
+  Rows rows; // one for each team; team i takes the rows i, i + rows.count, ... of `all_rows`
+  Operand dy;
+  Operand d_residual; // optional, as are dx and dw_shares
+  Operand x;
+  Operand dx;
+  Operand dw_shares;
   NormOptions options;
   uint64_t all_rows;
 };

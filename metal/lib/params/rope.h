@@ -1,18 +1,23 @@
 #pragma once
 #include "params/norm.h"
 
-// Of q or of k, as [batch, heads, tokens, channels].
 struct RopeOperand {
-  Strides input;
-  Strides output;
+  HeadStrides input;
+  HeadStrides output;
+};
+
+// The strides of cos or sin, [batch, tokens, rotating channels].
+struct AngleStrides {
+  int64_t batch;
+  int64_t token;
 };
 
 struct RopeParams {
   Rows rows; // one for each head of q and of k, token by token
   RopeOperand q;
   RopeOperand k;
-  Strides cos;
-  Strides sin;
+  AngleStrides cos;
+  AngleStrides sin;
   NormOptions norm;
   uint32_t tokens;
   uint32_t q_heads;

@@ -39,6 +39,7 @@ SIM_API unsigned lane();
 SIM_API void barrier(int line);
 // Waits for the whole SIMD group, and returns what each lane offered.
 SIM_API const Offer* exchange(int line, Offer mine);
+SIM_API void count_access(bool masked);
 [[noreturn]] SIM_API void fail(const char* reason);
 
 } // namespace sim

@@ -47,6 +47,9 @@ const Bindings* bindings;
 std::map<int, Variable> variables;
 std::vector<std::span<unsigned char>> readable, writable;
 std::string fault;
+unsigned sampled_groups = 0; // 0 unless counting
+Counts counts;
+std::vector<Counts> counted;
 
 void suspend(State state, int line) {
   current->state = state;
@@ -129,6 +132,25 @@ std::vector<Bytes> snapshot(const std::vector<std::span<unsigned char>>& regions
   return copies;
 }
 
+void run_in_both_orders(uint64_t threads, unsigned size) {
+  const auto outputs = writable;
+  const std::vector<Bytes> before = snapshot(outputs);
+  run_grid(threads, size, false);
+  const std::vector<Bytes> first = snapshot(outputs);
+  for (size_t i = 0; i < outputs.size(); ++i) std::ranges::copy(before[i], outputs[i].begin());
+  run_grid(threads, size, true);
+  if (fault.empty() && snapshot(outputs) != first)
+    fault = "the result depends on the order of threads";
+}
+
+void run_sample(int64_t threads, int64_t size) {
+  counts = {.threads = threads,
+            .group_size = size,
+            .threads_run = std::min(threads, sampled_groups * size)};
+  run_grid(counts.threads_run, size, false);
+  counted.push_back(counts);
+}
+
 bool within(const void* start, size_t length, const void* address, size_t size) {
   const size_t offset = static_cast<const char*>(address) - static_cast<const char*>(start);
   return offset < length && size <= length - offset;
@@ -185,11 +207,29 @@ unsigned lane() {
   return current->thread.thread_index_in_simdgroup;
 }
 
+void count_access(bool masked) {
+  ++counts.accesses;
+  counts.masked += masked;
+}
+
+void start_counting(unsigned groups) {
+  std::lock_guard lock(mutex);
+  sampled_groups = groups;
+}
+
+std::vector<Counts> stop_counting() {
+  std::lock_guard lock(mutex);
+  sampled_groups = 0;
+  return std::exchange(counted, {});
+}
+
 void barrier(int line) {
+  ++counts.barriers;
   suspend(State::AT_BARRIER, line);
 }
 
 const Offer* exchange(int line, Offer mine) {
+  ++counts.simd_operations;
   current->offer = mine;
   suspend(State::AT_SIMD_OPERATION, line);
   return exchanged + (current - fibers) / LANES * LANES;
@@ -210,16 +250,9 @@ std::string dispatch(const Kernel& compiled, const Bindings& bound, uint64_t thr
     if (kernel->written_slots >> slot & 1) writable.push_back(bound[slot].bytes);
   }
 
-  const auto outputs = writable;
-  const std::vector<Bytes> before = snapshot(outputs);
   at::globalContext().setFlushDenormal(true);
-  run_grid(threads, size, false);
-  const std::vector<Bytes> first = snapshot(outputs);
-  for (size_t i = 0; i < outputs.size(); ++i) std::ranges::copy(before[i], outputs[i].begin());
-  run_grid(threads, size, true);
+  sampled_groups ? run_sample(threads, size) : run_in_both_orders(threads, size);
   at::globalContext().setFlushDenormal(false);
-  if (fault.empty() && snapshot(outputs) != first)
-    fault = "the result depends on the order of threads";
   // After a fault, threads were left in the middle of the kernel.
   for (Fiber& fiber : fibers) fiber.started &= fault.empty();
   return std::exchange(fault, "");

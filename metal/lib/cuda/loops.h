@@ -1,0 +1,12 @@
+// The loops of team.h on NVIDIA GPUs. A masked access is a predicated instruction, which costs no
+// branch, so one loop serves the whole row. Other warps hide the wait for memory, so hints go
+// unused.
+#pragma once
+
+#define EACH_SLOT(s, team, P) EACH_MASKED_SLOT(s, team, P)
+#define EACH_SLOT_WITH(s, team, P, hint) EACH_SLOT(s, team, P)
+
+template <typename P>
+INLINE bool takes_one_turn(Team team) {
+  return team.width <= team.size * P::access_size * P::accesses;
+}
