@@ -24,7 +24,7 @@ if sys.version_info < (3, 10):  # noqa: UP036
 ROOT = Path(__file__).resolve().parent
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
-# Imported under another name, since importing the package itself would load the extension.
+# `_build` is imported as a package of its own: importing torch_metaltile would load the extension.
 sys.modules["_build"] = types.ModuleType("_build")
 sys.modules["_build"].__path__ = [str(ROOT / "torch_metaltile" / "_build")]
 recipe = importlib.import_module("_build.recipe")
@@ -37,7 +37,7 @@ binaries, cache, catalogue, cpu, toolchain = (
 class CarrySources(build_py):
     def run(self) -> None:
         package = Path(self.build_lib, "torch_metaltile")
-        # What an earlier build left there would end up in the wheel.
+        # Files left by an earlier build would end up in the wheel.
         if package.resolve() != recipe.PACKAGE:
             shutil.rmtree(package, ignore_errors=True)
         super().run()

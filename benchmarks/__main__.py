@@ -16,7 +16,7 @@ from . import rivals
 from .results import Results, ResultsError, comparison, prepare_path
 from .suite import Suite
 
-LONGEST_TIMEOUT = 1_000_000  # seconds; the system counts them in 32-bit milliseconds
+LONGEST_TIMEOUT = 1_000_000  # seconds; the system's poll takes 32-bit milliseconds
 FLAGS_OF_A_RUN = ["--rivals", "--isolate", "--timeout", "--rounds", "--out", "--force"]
 
 
@@ -75,7 +75,7 @@ def main() -> int:
         return 0
     if options.rounds < 1 or not 0 < options.timeout <= LONGEST_TIMEOUT:
         parser.error(f"--rounds must be positive, and --timeout from 0 to {LONGEST_TIMEOUT}")
-    if options.rivals is not rivals.NAMES:  # by default, those that are installed
+    if options.rivals is not rivals.NAMES:  # only those asked for by name get a notice
         for name in filter(rivals.is_missing, options.rivals):
             print(f"Leaving out {name}: {rivals.PACKAGES[name]} is not installed", file=sys.stderr)
     now = datetime.datetime.now().astimezone()

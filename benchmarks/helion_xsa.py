@@ -1,4 +1,4 @@
-"""Exclusive self-attention as one Helion kernel: a rival, for a forward pass with no mask."""
+"""Exclusive self-attention as one Helion kernel, to time ours against. Forward only, no mask."""
 
 import math
 

@@ -38,7 +38,7 @@ def _receive(process: Any, pipe: Connection, seconds: float) -> Outcome:
 def in_processes(
     work: Callable[[str], Outcome], items: Sequence[str], seconds: float
 ) -> Iterator[tuple[str, Outcome]]:
-    """Each item with its outcome, or with {"error": ...}. They share a process until one fails."""
+    """Each item with its outcome, or with {"error": ...}. Items share a process until one fails."""
     waiting = list(items)
     while waiting:
         receiver, sender = CONTEXT.Pipe(duplex=False)

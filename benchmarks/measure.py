@@ -67,7 +67,10 @@ def with_backward(calls: dict[str, Call], leaves: list[Tensor]) -> dict[str, Cal
 
 
 def limits(case: Case, arguments: Arguments, device: str) -> dict[str, Call]:
-    """A copy that moves as many bytes; for a tiny case also one torch.add, the cost of a launch."""
+    """The calls that show how fast the case could be.
+
+    One is a copy that moves as many bytes. A tiny case also gets a torch.add: the cost of a launch.
+    """
     size = bytes_moved(case)
     source = torch.rand(max(size // 8, 1), device=device)
     target = torch.empty_like(source)
@@ -83,7 +86,7 @@ def limits(case: Case, arguments: Arguments, device: str) -> dict[str, Call]:
 
 
 def measure(case: Case, device: str, wanted: Collection[str], rounds: int) -> dict[str, Any]:
-    """The measured fields of a result row."""
+    """Checks the op, and times it beside the `wanted` implementations. Returns a result row."""
     if machine.is_simulated(device):
         case, wanted = case.capped(), set(wanted) & {"eager", "copy", "add"}
     keep_freed_memory()

@@ -1,4 +1,4 @@
-"""The most memory that a call holds at once, and a heap that treats all rivals alike."""
+"""Measures a call's peak memory, and keeps the heap from favouring one timed call."""
 
 import ctypes
 import itertools
@@ -13,7 +13,10 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Or the luck of glibc's heap decides whose temporaries take page faults at every call."""
+    """Stops glibc from returning freed memory to the system.
+
+    Otherwise chance decides which implementation's temporaries take page faults at every call.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that every version allows
@@ -21,7 +24,7 @@ def keep_freed_memory() -> None:
 
 
 def peak_bytes(call: Callable[[], object], device: str) -> int | None:
-    """Beyond what was allocated before it, with its result. None on MPS, which keeps no peak."""
+    """The most that the call holds at once, result included. None on MPS, which keeps no peak."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -29,7 +32,7 @@ def peak_bytes(call: Callable[[], object], device: str) -> int | None:
         return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     if device != "cpu":
         return None
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         call()
     assert recorded.profiler is not None

@@ -54,7 +54,7 @@ class Results:
     rows: dict[str, dict[str, Any]]
 
     def save(self, path: Path) -> None:
-        """A row a line, so that a new run reads well as a diff. The file is replaced whole."""
+        """Replaces the file whole. Each row gets a line, so that a new run reads well as a diff."""
         rows = ",\n".join(f"{json.dumps(id_)}: {json.dumps(row)}" for id_, row in self.rows.items())
         text = f'{{"format": {FORMAT},\n"run": {json.dumps(self.run)},\n"rows": {{\n{rows}\n}}}}\n'
         with replacing(path) as partial:
@@ -96,7 +96,7 @@ def _require(holds: bool, problem: str) -> None:
 
 
 def _check_rows(rows: dict[str, object]) -> None:
-    """One at a time, since msgspec's messages do not name a key of a mapping."""
+    """Checks each row apart, since msgspec's messages would not name the case id."""
     for id_, given in rows.items():
         try:
             row = msgspec.convert(given, _Row)
@@ -107,7 +107,7 @@ def _check_rows(rows: dict[str, object]) -> None:
 
 
 def median(row: dict[str, Any], rival: str) -> float | None:
-    """In microseconds; None if that rival was not timed."""
+    """The median time under that name ("ours", "eager", ...) in microseconds, if it was timed."""
     timing = row.get("microseconds", {}).get(rival)
     return float(timing[0]) if timing else None
 

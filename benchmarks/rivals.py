@@ -1,4 +1,7 @@
-"""What each op is timed against."""
+"""The rivals: other implementations that each op is timed against.
+
+Each is found by a function of the case and the device, which gives None if it does not apply.
+"""
 
 import importlib.util
 from collections.abc import Callable
@@ -94,7 +97,7 @@ def helion(case: Case, device: str) -> Function | None:
 
 
 def mlx(case: Case, device: str) -> Callable[..., Callable[[], object]] | None:
-    """Unlike the others, gives a function that copies the arguments to MLX and returns the call."""
+    """Gives not the op itself, but a function that copies arguments to MLX and returns the call."""
     if device == "cuda" or case.backward or is_missing("mlx"):
         return None
     import mlx.core as mx

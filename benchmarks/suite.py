@@ -20,7 +20,7 @@ from .results import Results, summary
 
 
 def commit() -> str:
-    """`METALTILE_COMMIT` names it where the checkout has no history."""
+    """The commit being measured. `METALTILE_COMMIT` names it where the checkout has no history."""
     command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
     try:
         described = subprocess.run(command, capture_output=True, text=True, check=False).stdout

@@ -50,7 +50,7 @@ def main() -> None:
     if options.save:
         model.save_pretrained(options.save)
 
-    # Merged, the projections are plain again, and so decode on the matrix-vector kernels.
+    # With the adapters merged, the projections are plain again and decode on our linear kernels.
     model = model.merge_and_unload().eval()
     for start in FACTS:
         prompt = tokenizer(start, return_tensors="pt", return_token_type_ids=False)

@@ -36,7 +36,7 @@ def next_logits(model: Any, ids: Tensor) -> Tensor:
 
 @torch.no_grad()
 def greedy(step: Callable[[Tensor], Tensor], ids: Tensor, tokens: int) -> Tensor:
-    """With no cache, to stay short: each step reads the whole text."""
+    """Greedy decoding, with no cache to keep the example short: each step reads all the text."""
     for _ in range(tokens):
         ids = torch.cat((ids, step(ids).argmax(-1, keepdim=True)), 1)
     return ids[0, -tokens:]

@@ -67,7 +67,7 @@ if __name__ == "__main__":
     fit("erfinv slope", erfinv_slope, -1.5, 1.7, 11)
     fit("CPU expm1(r) / r", lambda r: r.expm1() / r, -LN2 / 2, LN2 / 2, 4)
     fit("log1p(m) / m", lambda m: m.log1p() / m, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
-    # In s = x^2, from a little above 0, where the subtraction would cancel.
+    # These are fits in s = x^2. They start a little above 0, where the subtraction would cancel.
     quarter = (math.pi / 4 + 0.01) ** 2
     fit("CPU sin", after_first_term(torch.sin), 1e-4, quarter, 2)
     fit("CPU cos", lambda s: (s.sqrt().cos() - 1 + s / 2) / s**2, 1e-3, quarter, 2)

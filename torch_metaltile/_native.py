@@ -1,4 +1,4 @@
-"""Loads the extension, and is the wrappers' way into it."""
+"""Loads the C++ extension, and gives the wrappers in ops/ the functions that call its ops."""
 
 import importlib.util
 from pathlib import Path
@@ -52,7 +52,7 @@ _fast = SimpleNamespace(
 
 
 def ops() -> Any:
-    """`torch.ops.metaltile` while compiling, and otherwise the same ops by a shorter way."""
+    """`torch.ops.metaltile` under torch.compile; otherwise the same ops, with less overhead."""
     return torch.ops.metaltile if is_compiling() else _fast
 
 

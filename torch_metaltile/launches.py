@@ -1,4 +1,4 @@
-"""Seeing which kernels run."""
+"""Records which kernels are launched."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -79,7 +79,7 @@ class _TorchOps(TorchDispatchMode):
 
 @contextmanager
 def all_launches() -> Iterator[list[str]]:
-    """Names, once the block ends, our launches and torch's: one for each op that is no view."""
+    """A list that, once the block ends, names our launches and each torch op that is no view."""
     with record_launches() as ours, _TorchOps() as theirs:
         yield theirs.names
     theirs.names += [launch.kernel for launch in ours]

@@ -13,7 +13,7 @@ from ._version import __version__
 
 
 def devices() -> list[str]:
-    """Best first."""
+    """The types of device that are present, best first."""
     present = {"mps": torch.backends.mps.is_available(), "cuda": torch.cuda.device_count() > 0}
     return [*(name for name, found in present.items() if found), "cpu"]
 
@@ -38,7 +38,7 @@ def processor() -> str:
 
 
 def memory_bytes(device: str) -> int:
-    """What the device has in all."""
+    """The device's total memory; on MPS, the most that Metal recommends using."""
     if device == "cuda":
         return torch.cuda.get_device_properties().total_memory
     if device == "mps":

@@ -1,4 +1,4 @@
-"""Modules over the ops."""
+"""`torch.nn.Module`s that call the ops."""
 
 from typing import Literal, cast
 
@@ -17,7 +17,7 @@ __all__ = ["CrossEntropyLoss", "GeGLU", "LinearCrossEntropyLoss", "RMSNorm", "Sw
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _DEVICES = ("cpu", "cuda", "mps")
-# Where autocast runs torch's RMS norm in float32.
+# The devices on which autocast runs torch's RMS norm in float32.
 _WIDENS_NORM = tuple(
     device
     for device in _DEVICES

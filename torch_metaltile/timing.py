@@ -1,4 +1,4 @@
-"""Times rivals against each other."""
+"""Times rivals: calls that do the same work, such as our op and torch's."""
 
 import statistics
 import time

@@ -1,1 +1,1 @@
-"""Whole models, patched and stock."""
+"""Benchmarks of whole models, patched and stock."""

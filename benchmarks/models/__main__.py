@@ -21,7 +21,7 @@ def measure(label: str, options: Options) -> Row:
     work, shape, _ = CASES[label]
     try:
         with warnings.catch_warnings():
-            # Otherwise the stock code would be timed as ours.
+            # A fusion that fell back would have the stock code timed as ours.
             warnings.simplefilter("error", mt.PatchWarning)
             return work(shape, options)
     except Exception as error:
@@ -60,7 +60,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = Options(given.device, ["liger", *given.rival], given.rounds, given.tiny)
 
     if given.device == "cuda":
-        # It plans anew for each length of the cache, which makes every model's decode slower.
+        # cuDNN's attention plans anew for each length of the cache, which slows every model's
+        # decode.
         torch.backends.cuda.enable_cudnn_sdp(False)
     results = Results(describe_run(given.device), {})
     print(results.run["hardware"])

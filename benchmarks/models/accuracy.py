@@ -10,6 +10,7 @@ from torch import Tensor
 
 import torch_metaltile as mt
 from torch_metaltile.machine import devices
+from torch_metaltile.ops.linear import MOST_TOKENS
 
 from .shapes import SMOLLM2
 
@@ -36,7 +37,7 @@ PROMPTS = (
 
 @torch.no_grad()
 def _logits(model: Any, ids: Tensor, step: int) -> Tensor:
-    """Less each position's mean, from calls of `step` tokens each."""
+    """The logits of `ids`, fed `step` tokens at a time, less each position's mean."""
     cache, pieces = None, []
     for piece in ids.split(step, 1):
         logits, cache = model(piece, None, None, cache, use_cache=True).to_tuple()
@@ -53,8 +54,8 @@ def measure(device: str) -> dict[str, float]:
         stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).to(device)
         models[dtype] = stock, copy.deepcopy(stock)
         mt.patch(models[dtype][1])
-    # Eight tokens a call take the matrix-vector kernels.
-    steps = {"prefill": 1024, "decode": 8}
+    # Up to MOST_TOKENS tokens a call take the matrix-vector kernels.
+    steps = {"prefill": 1024, "decode": MOST_TOKENS}
     tokens, scale, squares = 0, 0.0, torch.zeros(len(steps), 3, dtype=torch.float64)
     for prompt in PROMPTS:
         chat = [{"role": "user", "content": prompt}]

@@ -24,8 +24,8 @@ Call = Callable[[], Any]
 Row = dict[str, Any]
 
 COMPILED = {"compile": "default", "cuda_graphs": "reduce-overhead"}
-# Relative RMS. In bfloat16 a random router's near ties fall either way, which moves the logits
-# by some percent; a wrong answer differs by about 1.
+# The relative RMS difference allowed from the stock model. In bfloat16 a random router's near ties
+# fall either way, which moves the logits by some percent; a wrong answer differs by about 1.
 LARGEST_DIFFERENCE = 0.25
 
 
@@ -47,7 +47,10 @@ def _checked(ours: Tensor, stock: Tensor) -> float:
 def _timed(
     calls: dict[str, Call], options: Options, per: int = 1, expected: Tensor | None = None
 ) -> Row:
-    """A further rival that raises, or does not return what is `expected`, is taken out."""
+    """Times the calls, and divides each time by `per`.
+
+    A call other than "ours" and "stock" is dropped if it raises or does not return `expected`.
+    """
     failed = {}
     for name in calls.keys() - {"ours", "stock"}:
         try:
@@ -86,7 +89,7 @@ def decode_step(model: Any, ids: Tensor) -> tuple[Tensor, list[str]]:
 
 
 def decode(shape: str, options: Options) -> Row:
-    """Greedy `generate` at batch 1. Times are a token, with the prompt's share included."""
+    """Greedy `generate` at batch 1. Times are per new token, and include the prompt's."""
     stock = build(shape, options.device, options.tiny)
     models = {"ours": twin(stock), "stock": stock}
     mt.patch(models["ours"])

@@ -50,7 +50,7 @@ _TINY = {
 
 
 def build(shape: str, device: str, tiny: bool) -> Any:
-    """In bfloat16, in evaluation mode."""
+    """The model of that name in SHAPES, in bfloat16 and in evaluation mode."""
     automatic = transformers.AutoModelForCausalLM
     if shape == "smollm2-135m" and not tiny:
         return automatic.from_pretrained(SMOLLM2, dtype=torch.bfloat16).to(device)
@@ -62,5 +62,5 @@ def build(shape: str, device: str, tiny: bool) -> Any:
 
 
 def twin(model: Any) -> Any:
-    """Other modules around the same weights."""
+    """A copy of the model that shares its weights."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})

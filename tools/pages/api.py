@@ -42,7 +42,7 @@ def _value(value: object) -> str:
 def _contract(entry: Entry) -> tuple[str, ...]:
     tensors = [_tensor("input", *pair) for pair in entry.inputs.items()]
     tensors += [_tensor("output", *pair) for pair in entry.outputs.items()]
-    without_default = public.parameters(entry.wrapper)  # the others are `name=value`
+    without_default = public.parameters(entry.wrapper)  # an optional one is listed as `name=value`
     parameters = [
         {
             "Parameter": code(name),
@@ -148,6 +148,6 @@ def _index(families: Mapping[str, Sequence[Entry]]) -> str:
 
 
 def pages(families: Mapping[str, Sequence[Entry]]) -> dict[str, str]:
-    """By path under docs/."""
+    """The text of each page, by its path under docs/."""
     each = {f"api/{name}.md": _family_page(name, family) for name, family in families.items()}
     return {"api/index.md": _index(families), **each}

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from benchmarks.rivals import NAMES
+from torch_metaltile._build.files import replacing
 
 from .rows import LIMIT, Row, rivals
 
@@ -88,9 +89,9 @@ def _shares(axes: Any, lines: Lines) -> None:
 def _save(figure: Figure, path: Path) -> None:
     full_colour = io.BytesIO()
     figure.savefig(full_colour, format="png", dpi=110)
-    path.parent.mkdir(parents=True, exist_ok=True)
     image = Image.open(full_colour).convert("RGB")
-    image.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+    with replacing(path) as partial:
+        image.quantize(128, Image.Quantize.MAXCOVERAGE).save(partial, "png", optimize=True)
 
 
 def draw_family(title: str, rows: Sequence[Row], path: Path) -> None:

@@ -15,7 +15,7 @@ CURE = "run `python -m tools.pages`"
 
 
 def _exists(prefix: str, dotted: str) -> bool:
-    """A name that ends in an underscore is the start of a pattern, as in `mt.cast_*`."""
+    """Whether the package has this name. A final underscore starts a pattern, as in `mt.cast_*`."""
     owner: object = mt
     for name in dotted.rstrip(".").split("."):
         if not inspect.ismodule(owner):

@@ -7,7 +7,10 @@ MARK = "<!-- Written by `python -m tools.pages`. Do not edit. -->"
 
 
 def text(value: object) -> str:
-    """On one line, with nothing that reads as markup. Both parsers take entities; not all `\\`."""
+    """The value as one line of plain text.
+
+    Markup is escaped as entities, since GitHub and MkDocs differ on what a backslash escapes.
+    """
     markup = r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
     return re.sub(markup, lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
 
@@ -18,7 +21,7 @@ def code(value: object) -> str:
 
 
 def table(rows: Sequence[Mapping[str, str]], left: Collection[str] | None = None) -> str:
-    """Columns that are empty throughout are dropped. Given `left`, the others align right."""
+    """A table without its empty columns. Given `left`, columns not named in it align right."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if any(row.get(name) for row in rows)]
     if not columns:

@@ -18,7 +18,7 @@ def _is_ours(thing: object) -> bool:
 
 
 def ops() -> list[str]:
-    """Those of the manifest, and any that the package exports without an entry."""
+    """The names of the manifest's ops, and of any that the package exports without an entry."""
     return sorted({*entries(), *(name for name in op_names() if hasattr(mt, name))})
 
 
@@ -34,7 +34,7 @@ def others() -> dict[str, Any]:
 
 
 def docstring(thing: object) -> str:
-    """Its own: an inherited one would change with torch."""
+    """The thing's own docstring. An inherited one would change with torch."""
     return inspect.cleandoc(thing.__doc__ or "").strip()
 
 
@@ -51,7 +51,7 @@ def literal(value: object) -> str:
 
 
 def parameters(function: Callable[..., Any]) -> list[str]:
-    """Without annotations, which each Python prints in its own way."""
+    """The parameters as text, without annotations, which each Python prints in its own way."""
     if inspect.isclass(function) and not _is_ours(function.__init__):
         return ["..."]
     words: list[str] = []

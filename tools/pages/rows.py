@@ -8,14 +8,14 @@ from typing import Any
 from benchmarks.results import Results, speed_up
 from torch_metaltile.manifest.model import Case, Entry
 
-LIMIT = "copy"  # timed like a rival, but shown as a share
+LIMIT = "copy"  # the plain copy: shown as a share of its speed, and not as a speed-up
 RETIRED = "retired"  # stands for the family of an op that has left the manifest
 
 
 @dataclass(frozen=True)
 class Row:
     id: str
-    case: Case | None  # None once it has left the manifest
+    case: Case | None  # None if the manifest no longer has this case
     fields: dict[str, Any]
     file: str
     run: dict[str, Any]
@@ -36,7 +36,10 @@ def rivals(rows: Iterable[Row]) -> list[str]:
 
 
 def gather(folder: Path, manifest: Mapping[str, Entry]) -> dict[str, dict[str, list[Row]]]:
-    """In the manifest's order. Of two runs of a case the later counts: by date, then file name."""
+    """The rows by family and then by hardware, in the manifest's order.
+
+    Of two runs of a case the later counts: by date, then file name.
+    """
     cases = {case.id: case for entry in manifest.values() for case in entry.cases()}
     files = {path.name: Results.load(path) for path in folder.glob("[!.]*.json")}
     latest: dict[str, dict[str, Row]] = {}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torch_metaltile._build.files import replacing
 from torch_metaltile.manifest.loader import entries
 from torch_metaltile.manifest.model import Entry
 
@@ -18,7 +19,7 @@ class Site:
             families.setdefault(entry.family, []).append(entry)
         results = gather(root / "benchmarks" / "results", entries())
         self.pages = {self.docs / name: text for name, text in api.pages(families).items()}
-        # A chart of whole models has no title.
+        # Each chart's title and rows. The title is None for the chart of whole models.
         self.charts: dict[Path, tuple[str | None, list[Row]]] = {}
         folder = self.docs / "benchmarks"
         if whole := models.gather(root / "benchmarks" / "results" / "models"):
@@ -33,7 +34,7 @@ class Site:
                     self.charts[folder / name] = f"{family} on {hardware}", found[hardware]
 
     def leftovers(self) -> list[Path]:
-        """Generated once, but no longer."""
+        """Generated files on disk that this checkout no longer generates."""
         pages = (path for path in self.docs.glob("*/*.md") if MARK in read(path))
         charts = self.docs.glob("benchmarks/charts/*.png")
         return sorted({*pages, *charts} - {*self.pages, *self.charts})
@@ -42,8 +43,8 @@ class Site:
         for path in self.leftovers():
             path.unlink()
         for path, text in self.pages.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8", newline="\n")
+            with replacing(path) as partial:
+                partial.write_text(text, encoding="utf-8", newline="\n")
         for path, (title, rows) in self.charts.items():
             from . import charts  # checking needs no matplotlib
 

@@ -10,7 +10,7 @@ from torch_metaltile.manifest.model import Case
 from .markdown import code, page, table, text
 from .rows import LIMIT, RETIRED, Row, rivals
 
-COMPUTE_HEAVY = 16  # FLOPs a byte
+COMPUTE_HEAVY = 16  # FLOPs a byte, from which a case also shows its TFLOP/s
 NOTABLE_PEAK = 0.05  # a rival's peak is shown when it is this far from ours
 WORDS = ("Case", "Shapes", "Dtypes", "Ran", "Rivals' peaks", "Note", "Against", "Lowest case")
 LEGEND = """\
@@ -21,7 +21,7 @@ the most memory that a call holds beyond its inputs; a rival's is given where it
 
 
 def chart_paths(family: str, hardware: Sequence[str]) -> dict[str, str]:
-    """Relative to the page."""
+    """The path of each hardware's chart, relative to the family's page."""
     paths: dict[str, str] = {}
     for name in hardware:
         stem = "-".join([family, *re.findall("[a-z0-9]+", name.lower())[:8]])

@@ -1,1 +1,4 @@
-"""Builds the extension and the kernels. setup.py uses it too, so it imports nothing above it."""
+"""Builds the extension and the kernels.
+
+setup.py uses this folder on its own, so it imports nothing from the rest of the package.
+"""

@@ -11,7 +11,8 @@ from . import builder, recipe, toolchain
 from .cache import alone, cache_folder, mark_used, prune, say
 
 OLDEST_TORCH = (2, 11)
-# In the cache, the builds for every torch and Python are of one kind.
+# For `prune`. Every binary has the same `kind`, so the cache's limit counts all torches and
+# Pythons.
 BINARY_NAME = re.compile(r"(?P<kind>_C)-torch.+-[0-9a-f]{16}-[0-9a-f]{8}\.so")
 
 
@@ -20,7 +21,7 @@ def _with_checksum(plain: Path, contents: bytes) -> Path:
 
 
 def _intact(plain: Path) -> Path | None:
-    """The binary that has this name and its own checksum: loading a damaged one can crash."""
+    """The binary named `plain` plus the checksum of its contents. A damaged one can crash."""
     with contextlib.suppress(OSError):
         for binary in plain.parent.glob(f"{plain.stem}-*.so"):
             if binary == _with_checksum(plain, binary.read_bytes()):
@@ -31,9 +32,13 @@ def _intact(plain: Path) -> Path | None:
 def _build(root: Path, target: recipe.Target, plain: Path, objects: Path | None) -> Path:
     version = target.torch_version.rpartition("-")[0]
     if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
-        raise toolchain.BuildError(f"it needs torch 2.11 or later, and this is {version}")
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise toolchain.BuildError(f"it needs torch {oldest} or later, and this is {version}")
     compiler = toolchain.extension_compiler()
-    say(f"building the extension for torch {version} in {plain.parent}; this takes a minute or two, once")
+    say(
+        f"building the extension for torch {version} in {plain.parent}; "
+        "this takes a minute or two, once"
+    )
     with tempfile.TemporaryDirectory(prefix="metaltile-") as temporary:
         folder = objects or Path(temporary)
         builder.build(recipe.extension(root, target, folder), folder, plain, compiler)

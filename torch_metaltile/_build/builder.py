@@ -1,4 +1,4 @@
-"""Runs a recipe through ninja, which rebuilds only what changed."""
+"""Builds the extension's `Recipe` with ninja, which recompiles only what changed."""
 
 import os
 import re
@@ -47,7 +47,8 @@ def _ninja_file(recipe: Recipe, compiler: Sequence[str], version: str) -> str:
     ]
     if recipe.prelude:
         # Both GCC and Clang take prelude.h.gch for prelude.h, if it is there.
-        # Clang would refuse it once a header's time had gone back, which ninja does not notice.
+        # Without the flag, Clang refuses the .gch once a header's modification time has gone back,
+        # which ninja does not notice.
         own = "-x c++-header" + (" -Xclang -fno-pch-timestamp" if "clang" in version else "")
         lines.append("build prelude.h.gch: compile prelude.h | compiler.txt")
         lines += [f"  own = {own}", "  name = headers"]
@@ -65,7 +66,7 @@ def _with_progress_bar(lines: Iterable[str]) -> str:
     """Ninja's output. Meanwhile a terminal shows how many of the steps have finished."""
     if sys.stderr is None or not sys.stderr.isatty():
         return "".join(lines)
-    # Not above: setup.py may run where rich is not installed.
+    # Imported late, since setup.py may run where rich is not installed.
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
@@ -87,7 +88,8 @@ def build(recipe: Recipe, folder: Path, binary: Path, compiler: Sequence[str]) -
         _write_if_changed(path, text)
     if recipe.prelude:
         _write_if_changed(folder / "prelude.h", f'#include "{recipe.prelude}"\n')
-    # An update of Xcode changes the compiler but not its path.
+    # Every object depends on compiler.txt: an update of Xcode changes the compiler but not its
+    # path.
     version = toolchain.version(compiler, folder)
     _write_if_changed(folder / "compiler.txt", version)
     _write_if_changed(folder / "build.ninja", _ninja_file(recipe, compiler, version))

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from .files import replacing
 
-# A build goes when this many others of its kind have been used since, or after so long unused.
+# `prune` removes a build once this many of its kind were used after it, or after so long unused.
 KEPT_OF_A_KIND = 8
 KEPT_SECONDS = 90 * 24 * 3600
 
@@ -50,7 +50,7 @@ def announced(message: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def alone(path: Path, work: str) -> Iterator[None]:
-    """Holds a lock against other threads and processes. It ends with its holder."""
+    """Locks out other threads and processes. The system frees the lock if its holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
     try:
@@ -74,7 +74,10 @@ def mark_used(path: Path) -> None:
 
 
 def prune(folder: Path, name: re.Pattern[str]) -> None:
-    """Removes old builds: what has such a name, whose group `kind` says which replace which."""
+    """Removes old builds from the folder.
+
+    A build is whatever matches `name`. Those with the same group `kind` are versions of one thing.
+    """
     with contextlib.suppress(OSError):
         builds = [
             (path.stat().st_mtime, path, match["kind"])
@@ -90,10 +93,10 @@ def prune(folder: Path, name: re.Pattern[str]) -> None:
 
 @dataclass(frozen=True, order=True)
 class Shelf:
-    """The folder for all that one text compiles to under one set of flags.
+    """A folder of the cache, for all that one kernel source compiles to under one set of flags.
 
     A file of code is named by its own digest, and may hold several entry points. Each entry point
-    has a small file with that name in it.
+    has a small index file, which holds the name of its file of code.
     """
 
     folder: Path
@@ -122,7 +125,7 @@ class Shelf:
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[None]:
-        """Keeps others from compiling the same. Where no lock can be had, only time is lost."""
+        """Keeps others from compiling for this shelf. With no lock, work may be repeated."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, NotImplementedError):
                 stack.enter_context(alone(self.folder / "lock", "compiling kernels"))

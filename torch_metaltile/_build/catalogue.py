@@ -20,6 +20,8 @@ def sources_in(metal: Path) -> list[Source]:
 
 
 class _Rehearsal(threading.local):
+    """While this thread is in `prepare_cpu_for`, the CPU variants that its calls asked for."""
+
     wanted: list[Variant] | None = None
 
 
@@ -41,7 +43,11 @@ class Catalogue:
         return [variant for source in self.sources for variant in source.variants]
 
     def variant(self, kernel: str, arguments: tuple[str, ...]) -> Variant:
-        """From the source that lists the most alike: several may share a kernel of metal/lib."""
+        """The kernel with these template arguments.
+
+        Several sources may include one kernel of metal/lib. The source chosen is the one that lists
+        a variant with the most leading arguments in common.
+        """
 
         def likeness(listed: Variant) -> int:
             return len(list(takewhile(bool, map(str.__eq__, listed.arguments, arguments))))
@@ -61,7 +67,7 @@ class Catalogue:
         return self.used[kernel, arguments]
 
     def cpu_entry(self, variant: Variant) -> int:
-        """The address of its entry point, or 0 to have the launch left out."""
+        """The address of the variant's entry point. 0, in `prepare_cpu_for`, skips the launch."""
         if self._rehearsal.wanted is None:
             return self.cpu.load(variant)
         self._rehearsal.wanted.append(variant)

@@ -12,8 +12,10 @@ THREADGROUP_ARRAY = re.compile(r"^( *)threadgroup (?=[\w:<>]+ \w+\[)", re.MULTIL
 def _call(variant: Variant, buffer: str, positions: Mapping[str, str]) -> str:
     struct = variant.kernel.bound[-1]
     arguments = [
-        "params" if p is struct
-        else positions[p.attribute] if p.slot is None
+        "params"
+        if p is struct
+        else positions[p.attribute]
+        if p.slot is None
         else f"Buffer{{{buffer.format(p.slot)}}}"
         for p in variant.kernel.parameters
     ]

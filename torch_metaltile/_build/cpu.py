@@ -35,7 +35,8 @@ FLAGS = ("-std=c++20", "-fPIC", "-ffp-contract=off", "-fno-math-errno")
 QUIET = ("-Wno-attributes", "-Wno-psabi")
 LINK = {"Darwin": ("-dynamiclib", *toolchain.MAC_FLAGS), "Linux": ("-shared", "-nostdlib")}
 
-# Reading the headers costs as much as several kernels, but a long unit would leave cores idle.
+# The most variants in one translation unit. Parsing the headers costs as much as several kernels,
+# but a long unit would leave cores idle.
 MOST_IN_A_UNIT = 64
 
 
@@ -44,7 +45,10 @@ def flags(instruction_set: str, system: str, machine: str) -> list[str]:
 
 
 def _address(library: Path, variant: Variant) -> int:
-    """0 if the library cannot be loaded. One that is loaded stays so, even if its file goes."""
+    """The variant's entry point, or 0 if the library cannot be loaded.
+
+    A library is never unloaded, so the address stays valid even if its file is deleted.
+    """
     try:
         return ctypes.cast(ctypes.CDLL(str(library))[variant.name], ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
@@ -67,7 +71,7 @@ class CpuCompiler:
         self._unkept: dict[Variant, bytes] = {}
 
     def _shelf(self, source: Source) -> Shelf:
-        # Any compiler's code will do, so that a cache still serves where there is no compiler.
+        # The compiler is not in the key, so that a cache still serves where there is no compiler.
         if source not in self._shelves:
             key = (*self._platform, *self._flags, codegen.cpu_text(source, ()))
             kind = f"{source.name}-{self.instruction_set}"
@@ -96,14 +100,16 @@ class CpuCompiler:
                     return address
         except OSError as error:
             raise CompilerError.of(variant.name, str(error)) from None
-        raise CompilerError.of(variant.name, f"its code loads from neither {self.root} nor {folder}")
+        raise CompilerError.of(
+            variant.name, f"its code loads from neither {self.root} nor {folder}"
+        )
 
     def prepare(self, variants: Iterable[Variant]) -> None:
         """Compiles those that are missing: together where they share a source, and in parallel."""
         if not (missing := self._missing(variants)):
             return
         with contextlib.ExitStack() as stack:
-            # In one order everywhere, so that no two callers wait for each other.
+            # Locked in sorted order, so that two callers cannot deadlock.
             for shelf in sorted({self._shelf(variant.source) for variant in missing}):
                 stack.enter_context(shelf.reserved())
             if not (missing := self._missing(missing)):
@@ -155,11 +161,13 @@ class CpuCompiler:
             raise CompilerError.of(what, error.reason) from None
         except OSError as error:
             raise CompilerError.of(what, str(error)) from None
-        raise CompilerError.of(what, f"the C++ compiler ({command[0]}) failed\n{done.stderr[:8000]}")
+        raise CompilerError.of(
+            what, f"the C++ compiler ({command[0]}) failed\n{done.stderr[:8000]}"
+        )
 
 
 def _units(variants: Sequence[Variant], jobs: int) -> list[list[Variant]]:
-    """Groups of one source each, small enough to give every job one."""
+    """Splits the variants into translation units of one source each, enough to busy every job."""
     most = min(MOST_IN_A_UNIT, math.ceil(len(variants) / jobs))
     units = []
     for source in dict.fromkeys(variant.source for variant in variants):
@@ -170,7 +178,7 @@ def _units(variants: Sequence[Variant], jobs: int) -> list[list[Variant]]:
 
 
 def build_all(variants: Sequence[Variant], root: Path, copy: Path | None = None) -> list[str]:
-    """Compiles for every instruction set of this architecture, and names those.
+    """Compiles for every instruction set of this architecture, and returns their names.
 
     The code must end up under `root` or, if it is given, under `copy`, which gets nothing else.
     """

@@ -15,11 +15,15 @@ KERNEL = re.compile(
     r"\[\[max_total_threads_per_threadgroup\((?P<threads>\w+)\)\]\]\s*"
     r"kernel void\s+(?P<name>\w+)\((?P<parameters>[^{]*)\)\s*\{"
 )
-PARAMETER = re.compile(r"\s*(?P<type>.*?)\s*\b\w+\s*\[\[(?P<attribute>\w+)(\((?P<slot>\d+)\))?\]\],?")
+PARAMETER = re.compile(
+    r"\s*(?P<type>.*?)\s*\b\w+\s*\[\[(?P<attribute>\w+)(\((?P<slot>\d+)\))?\]\],?"
+)
 VARIANTS = re.compile(r"// variants: (\w+)<(\w+(?:, \w+)*)> for (.*)")
 LOOP = re.compile(r" ?(\w+) in((?: \w+)+)")
-# A comment that has the word of a list of variants, or its shape, is taken for one.
-LIKE_VARIANTS = re.compile(r"\s*//\s*(?:variants?\s*:|\w*:?\s*\w+<[\w, ]*>\s+\w+\s+\w+\s+in\b)", re.I)
+# A comment that resembles a `// variants:` line must parse as one, so a misspelt list is an error.
+LIKE_VARIANTS = re.compile(
+    r"\s*//\s*(?:variants?\s*:|\w*:?\s*\w+<[\w, ]*>\s+\w+\s+\w+\s+in\b)", re.I
+)
 LITERAL = re.compile(r"true|false|[0-9]+")
 
 
@@ -151,7 +155,7 @@ class Source:
         return {*re.findall(r"\w+", self._code, re.ASCII), *TYPE_SETS["floats"]}
 
     def variant(self, kernel: str, arguments: Sequence[str]) -> Variant:
-        """It need not be listed. Arguments become code, so each must be a literal or a known name."""
+        """A variant, listed or not. Arguments become code, so each is a literal or a known name."""
         if kernel not in self.kernels:
             raise ValueError(f"{kernel} is no kernel template")
         if len(arguments) != len(template := self.kernels[kernel].template):
@@ -163,11 +167,11 @@ class Source:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        """Those that lines such as `// variants: kernel<A, B> for A in x y; B in A z` list."""
+        """The variants listed by lines like `// variants: kernel<A, B> for A in x y; B in A z`."""
         listed: dict[str, Variant] = {}
         for number, line in enumerate(self.text.splitlines(), 1):
             if LIKE_VARIANTS.match(line):
-                self.expanded("mps")  # whose errors name their own line
+                self.expanded("mps")  # outside the `try`: a bad include names its own line
                 try:
                     listed |= {variant.name: variant for variant in self._listed_in(line)}
                 except ValueError as error:

@@ -1,4 +1,4 @@
-"""Compiles kernels for NVIDIA GPUs with NVRTC, which comes with torch: no CUDA toolkit is needed."""
+"""Compiles kernels for NVIDIA GPUs with NVRTC, which comes with torch. It needs no toolkit."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,8 @@ from .cache import Shelf, announced
 from .kernels import Variant
 from .toolchain import CompilerError
 
-# No contraction: the kernels write fma where they want one. 1097 is for Metal's attributes.
+# No fused multiply-add unless a kernel writes `fma`. Diagnostic 1097 is "unknown attribute", which
+# Metal's attributes would set off.
 OPTIONS = (
     *("--std=c++17", "-default-device", "--diag-suppress=1097"),
     *("--fmad=false", "--prec-div=false", "--prec-sqrt=false"),
@@ -43,7 +44,7 @@ def _version() -> str:
 
 
 def _architecture(capability: int) -> str:
-    """The GPU's own, or else PTX for the nearest below, which the driver finishes."""
+    """The GPU's own architecture if NVRTC knows it, or else PTX for the nearest older one."""
     count = ctypes.c_int()
     _library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
     known = (ctypes.c_int * count.value)()
@@ -56,11 +57,13 @@ def _architecture(capability: int) -> str:
 
 
 def compiled(variants: Sequence[Variant], aligned: bool, capability: int) -> bytes:
-    """Variants of one source, for a compute capability such as 90."""
+    """Compiles variants of one source to a cubin or PTX, for a compute capability such as 90."""
     nvrtc, program, name = _library(), ctypes.c_void_p(), variants[0].name
     architecture = _architecture(capability)
     text = codegen.cuda_text(variants[0].source, variants, aligned).encode()
-    if status := nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, name.encode(), 0, None, None):
+    if status := nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), text, name.encode(), 0, None, None
+    ):
         raise CompilerError.of(name, f"NVRTC failed with status {status}")
 
     def output(kind: str) -> bytes:
@@ -82,7 +85,10 @@ def compiled(variants: Sequence[Variant], aligned: bool, capability: int) -> byt
 
 
 def cached(root: Path, variant: Variant, aligned: bool, capability: int) -> bytes:
-    """A cache that cannot be written costs only a compilation in the next process."""
+    """The variant's code, from the cache under `root`, or else compiled and stored there.
+
+    A cache that cannot be written costs only a compilation in the next process.
+    """
     kind = f"{variant.source.name}-{_architecture(capability)}-{'' if aligned else 'un'}aligned"
     text, entry = codegen.cuda_text(variant.source, (), aligned), codegen.cuda_entry(variant)
     shelf = Shelf.under(root, kind, _version(), *OPTIONS, text)

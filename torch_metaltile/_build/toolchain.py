@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-# Spelt out, since a universal2 Python would ask for x86_64 and an old macOS too.
+# Architecture and version are explicit: a universal2 Python would add x86_64 and an old macOS.
 MAC_FLAGS = ("-arch", "arm64", "-mmacosx-version-min=14.0")
 GIGABYTES_A_JOB = 1.5
 
@@ -43,7 +43,7 @@ def _mac_problem() -> str | None:
     # A Python built with an old SDK is told 10.16 for any newer macOS.
     if release and release != "10.16" and int(release.split(".")[0]) < 14:
         return f"it needs macOS 14 or later, and this is {release}"
-    # /usr/bin/clang++ is there even without the tools, and would open a dialog.
+    # Ask xcode-select: /usr/bin/clang++ exists even without the tools, and would open a dialog.
     found = _ask("/usr/bin/xcode-select", "-p")
     if found.returncode != 0 or not Path(found.stdout.strip()).is_dir():
         return "Apple's Command Line Tools are missing; run `xcode-select --install`"
@@ -76,12 +76,12 @@ def compiler() -> list[str]:
             "the Command Line Tools cannot find <cstdint>; reinstall them with "
             "`sudo rm -rf /Library/Developer/CommandLineTools && xcode-select --install`"
         )
-    # Builds run in a folder of their own.
+    # A relative path is made absolute, since builds run in another folder.
     return [os.path.abspath(command[0]) if os.sep in command[0] else command[0], *command[1:]]
 
 
 def extension_compiler() -> list[str]:
-    """The same, once it is known that the extension's other needs are met."""
+    """`compiler()`, after a check for Python's headers, which the extension needs too."""
     command = compiler()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python's headers are missing; install them (on Debian, python3-dev)")
@@ -98,7 +98,7 @@ def jobs() -> int:
 
 
 def version(compiler: Sequence[str], folder: Path) -> str:
-    """The compiler's first line about itself. Zig's leaves a file in `folder` when asked."""
+    """The first line of `--version`. It runs in `folder`, since Zig's compiler leaves a file."""
     return _ask(*compiler, "--version", folder=folder).stdout.partition("\n")[0]
 
 

@@ -35,7 +35,7 @@ def _measure(
         )
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 
-    generate(3, 3)  # compiles kernels, and runs the trials
+    generate(3, 3)  # warms up: compiles kernels, and has `patch` check its fusions
     with all_launches() as two:
         generate(2, 2)
     with all_launches() as three:

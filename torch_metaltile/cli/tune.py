@@ -17,7 +17,10 @@ from ..tuning import choices, store
 
 
 def candidates(device: str, training: bool) -> list[str]:
-    """Only routes that keep no scores for later. On a CPU a group is always one thread."""
+    """The routes to time: none that keeps the scores for the backward pass.
+
+    A fused route ends in its thread count. A CPU's groups have one thread, so one count will do.
+    """
     fused = [route for route in store.FUSED_ROUTES if device != "cpu" or route.endswith("-128")]
     keeps_scores = device == "mps" and training and not choices.MPS_HAS_EFFICIENT_ATTENTION
     return fused if keeps_scores else [*fused, "torch"]

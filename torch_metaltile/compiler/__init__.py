@@ -45,12 +45,12 @@ def backend(
 
         settings = _inductor.list_mode_options(mode) if mode else {}
         compiled = _inductor.compile(module, example_inputs, settings | rest)
-    # Only now, since Inductor may have Dynamo start again.
+    # Counted only after Inductor, which may have Dynamo trace the graph again.
     report.add(found)
     log.info("%s", found)
     return compiled
 
 
-# A checkout that is not installed has no entry point.
+# An installed package registers the backend by an entry point; a bare checkout has none.
 if "metaltile" not in torch.compiler.list_backends(exclude_tags=()):
     torch._dynamo.register_backend(backend, name="metaltile")  # type: ignore[arg-type]

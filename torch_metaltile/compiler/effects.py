@@ -1,4 +1,4 @@
-"""Nodes that do more than compute a value, so that work cannot be moved across them."""
+"""Finds the graph nodes with side effects, across which a fusion must not move work."""
 
 import inspect
 import operator
@@ -11,7 +11,7 @@ from .nodes import is_plain, kind, storage, value
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _ASSIGNMENTS = {f"i{name}" for name in _OPERATORS.split()} | {"setitem"}
-# They write to an argument without saying so in their name.
+# These functions write to an argument, though their names do not end in an underscore.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 _HARMLESS = ("_log_api_usage_once", "_check", "_assert", "_assert_scalar", "size", "stride")
 _RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
@@ -26,7 +26,11 @@ def _name(node: Node) -> str:
 
 
 def spoils_graph(node: Node) -> bool:
-    """After it, earlier nodes' fake tensors are out of date, or forward-mode autograd is on."""
+    """Whether `node` rules out fusing anywhere in its graph.
+
+    It reshapes in place, which outdates earlier nodes' fake tensors, or starts forward-mode
+    autograd.
+    """
     return _name(node) in _SPOILERS
 
 

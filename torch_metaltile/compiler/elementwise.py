@@ -92,7 +92,7 @@ def cast(node: Node) -> Iterator[Match]:
 
 
 def _is_scalar(node: Node) -> bool:
-    """One number, or one for each row."""
+    """Whether `node` holds one number, or one for each row."""
     return value(node).dim() == 0 or equal(value(node).shape[-1], 1)
 
 

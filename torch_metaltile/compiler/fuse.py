@@ -9,7 +9,7 @@ from .effects import spoils_graph, written
 from .report import Report
 from .rewrite import Match, Refused, apply
 
-# Yields the ways to replace a node, best first.
+# A pattern yields the ways to replace a node, best first.
 Pattern = Callable[[Node], Iterator[Match]]
 
 # A pattern comes before those that match a part of it, and after those whose ops it builds on.
@@ -41,7 +41,7 @@ def _fuse(module: GraphModule, patterns: Sequence[Pattern], report: Report) -> N
         return
     writers = [node for node in graph.nodes if written(node)]
     for pattern in patterns:
-        # From the end, so that the longest form of a pattern is met first.
+        # Last node first, so that a pattern's longest match is found before a part of it.
         for node in reversed(list(graph.nodes)):
             if node.users:
                 _apply_first(pattern(node), writers, report)

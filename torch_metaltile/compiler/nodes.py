@@ -1,4 +1,4 @@
-"""Reading Dynamo's nodes: one form for all the spellings of an operation.
+"""Helpers for matching Dynamo's nodes, which give every spelling of an operation one form.
 
 Torch's pattern matchers compare call targets and constants literally, and before autograd an
 operation has many spellings. So patterns are functions over `operands`.
@@ -99,7 +99,8 @@ KINDS: dict[str, tuple[str, Callable[..., Operands | None]]] = {
     "split": ("chunk", _first),
     "getitem": ("", _two),
 }
-# These move data at most. One that has other users can stay beside a fused op.
+# The kinds that only view, copy or cast. A match may hold one that has other users: it then stays
+# in the graph, beside the fused op.
 MOVES = ("to", "reshape", "transpose", "unsqueeze", "narrow", "split", "getitem")
 
 _METHODS = {name: kind for kind, (names, _) in KINDS.items() for name in (kind, *names.split())}
@@ -121,12 +122,13 @@ def value(node: object) -> Any:
 
 
 def is_plain(node: object) -> bool:
-    """A strided tensor on a device of ours: no subclass, and under no `torch.func` transform."""
+    """Whether `node` is a strided tensor on one of DEVICES: no subclass, outside `torch.func`."""
     x = value(node)
     return type(x) is FakeTensor and x.layout == torch.strided and x.device.type in DEVICES
 
 
 def is_data(node: object) -> bool:
+    """Whether `node` is a plain tensor in a float dtype that our ops take."""
     return is_plain(node) and value(node).dtype in FLOATS
 
 
@@ -193,7 +195,10 @@ def factors(node: Node) -> list[Operands]:
 
 
 def number(argument: object) -> float | None:
-    """A Python number. A symbolic one is fixed by a guard, unless it depends on tensor data."""
+    """The argument as a Python number, or None.
+
+    A symbolic one is fixed by a guard, unless it depends on tensor data.
+    """
     x = value(argument)
     try:
         if isinstance(x, int | torch.SymInt):
@@ -204,7 +209,7 @@ def number(argument: object) -> float | None:
 
 
 def equal(a: Any, b: Any) -> bool:
-    """For sizes, or tuples of them, that may be symbolic."""
+    """Whether two sizes, or tuples of them, are equal. They may be symbolic."""
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(equal, a, b))
     return guard_or_false(a == b)

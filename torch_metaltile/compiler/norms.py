@@ -55,7 +55,11 @@ def add_rms_norm(node: Node) -> Iterator[Match]:
 
 
 def _forms(node: Node) -> Iterator[tuple[Node, Node | None, float, float, str]]:
-    """`(x, weight, eps, weight_offset, rounding)`. "gemma" also rounds a sum before the norm."""
+    """Each way to read `node` as a norm: `(x, weight, eps, weight_offset, rounding)`.
+
+    A norm that stays in float32 gets "gemma" and not "once", so that if `add_rms_norm` later takes
+    in a sum before it, that sum is still rounded.
+    """
     for scaled, scale in factors(node):
         normed = unwidened(scaled)
         rounded_to = dtype(normed)
@@ -81,7 +85,7 @@ def _rounds_once(node: Node) -> bool:
 def _weight(node: Node | None) -> tuple[Node | None, float]:
     if node is None:
         return None, 0.0
-    # A sum in 16 bits is rounded, which the op's offset is not.
+    # `weight + offset` is split only in float32: a 16-bit sum is rounded, and the op's is not.
     node = unwidened(node)
     for weight, offset in both_ways(operands(node, "add")):
         if dtype(node) == torch.float32 and is_data(weight) and isinstance(offset, int | float):
@@ -90,7 +94,7 @@ def _weight(node: Node | None) -> tuple[Node | None, float]:
 
 
 def _normalised(node: Node) -> tuple[Node, Node | None, float] | None:
-    """`(x, weight, eps)`, where only torch's own op has a weight."""
+    """`(x, weight, eps)` if `node` normalises `x`. Only `F.rms_norm` can give a weight here."""
     if found := operands(node, "rms_norm"):
         x, weight, eps = found
         eps = torch.finfo(torch.float32).eps if eps is None else number(eps)

@@ -1,10 +1,11 @@
-"""What the backend did."""
+"""Counts what the torch.compile backend fused, and what it left alone and why."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 
-# Dynamo reuses compiled code when the options are equal, which would leave a new report empty.
+# Compared by identity: Dynamo reuses compiled code when the options are equal, which would leave a
+# new report empty.
 @dataclass(eq=False)
 class Report:
     """`fused` counts the ops put in, by name; `left` the matches refused, by name and reason."""

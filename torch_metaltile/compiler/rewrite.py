@@ -1,4 +1,4 @@
-"""Replacing a match by our op, when nothing but rounding can change."""
+"""Replaces the nodes that a pattern matched by our op, if nothing but rounding can change."""
 
 import logging
 import operator
@@ -39,7 +39,10 @@ def op_name(target: Target) -> str | None:
 
 @dataclass
 class Match:
-    """What replaces each node. `duplicates` are inputs that equal one which the calls read."""
+    """The call that replaces each node.
+
+    `duplicates` are further inputs of the old nodes, each equal to one that the calls read.
+    """
 
     results: dict[Node, Call]
     duplicates: Sequence[Node] = ()
@@ -60,7 +63,7 @@ class Match:
 
 
 class Refused(Exception):
-    """Why a match stays as it is."""
+    """A match cannot be applied. The message is the reason, for the report."""
 
 
 def apply(match: Match, writers: Sequence[Node]) -> None:
@@ -90,7 +93,7 @@ def apply(match: Match, writers: Sequence[Node]) -> None:
     with graph.inserting_before(place):
         replacements = {old: _fold(call, emit, made) for old, call in results.items()}
     for old, new in replacements.items():
-        # The fake tensors of later views share this one's storage.
+        # Keep the old fake tensor: those of later views share its storage.
         new.meta["example_value"] = value(old)
         old.replace_all_uses_with(new)
     for node in sorted(dead, reverse=True):
@@ -180,7 +183,10 @@ def _run(call: Call, args: Any, kwargs: Any) -> Any:
 
 
 def _fitted(old: Node, call: Call, fakes: dict[Call, object], replaced: int) -> Call:
-    """`call`, with the strides of `old`. The op's own checks judge its fake arguments."""
+    """`call`, copied to the strides of `old` if need be. Raises `Refused` if it cannot match.
+
+    The call is run on fake tensors, so that the op's own checks judge its arguments.
+    """
     wanted, got = value(old), _fold(call, _run, fakes)
     if got.dtype != wanted.dtype or not equal(got.shape, wanted.shape):
         raise Refused("the result would have another dtype or shape")

@@ -34,7 +34,7 @@ class Rotation(NamedTuple):
 
 
 def rope(node: Node) -> Iterator[Match]:
-    """`x * cos + rotate_half(x) * sin`, with the one before it that has the same angles."""
+    """`x * cos + rotate_half(x) * sin`, paired with the previous rotation by the same angles."""
     k = _rotation(node)
     if not k:
         return

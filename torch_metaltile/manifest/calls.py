@@ -1,4 +1,4 @@
-"""Turns a case into the arguments of a call."""
+"""Builds the tensors and other arguments for a case of the manifest, and calls an op with them."""
 
 import inspect
 import math
@@ -82,13 +82,16 @@ def differentiable(entry: Entry, arguments: Arguments) -> Iterator[tuple[str, Te
 
 
 def output_specs(case: Case) -> list[tuple[str, TensorSpec]]:
-    """One for each output tensor."""
+    """The name and spec of each output tensor, with a list's repeated for each of its tensors."""
     outputs = case.entry.outputs.items()
     return [(name, spec) for name, spec in outputs for _ in range(spec.count or 1)]
 
 
 def bytes_moved(case: Case) -> int:
-    """The least that a forward call reads and writes. Each tensor's name stands for its bytes."""
+    """The least that a forward call reads and writes, by the entry's `bytes` expression.
+
+    In that expression, a tensor's name stands for its size in bytes.
+    """
     sizes = dict.fromkeys(case.entry.inputs, 0)
     for name, spec in (*case.inputs.items(), *case.entry.outputs.items()):
         sizes[name] = (

@@ -1,4 +1,4 @@
-"""The manifest's expressions: a small part of Python's syntax, walked here and never run."""
+"""The manifest's expressions: a small part of Python's syntax, interpreted without `eval`."""
 
 import ast
 import operator
@@ -14,7 +14,7 @@ def promote(*dtypes: str) -> str:
     return dtypes[0] if len(set(dtypes)) == 1 else "float32"
 
 
-# Of a dimension, a dtype variable or a parameter.
+# The value of a dimension, a dtype variable or a parameter.
 Value = int | float | str | None
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {"min": min, "max": max, "promote": promote}

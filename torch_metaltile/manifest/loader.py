@@ -118,7 +118,7 @@ def _instance(kind: Any, given: dict[str, object], path: str) -> Any:
 
 
 def _merged(base: object, changes: object) -> Any:
-    """Mappings merge, and null removes a key. The keys that `changes` names move to the end."""
+    """`base` with `changes` applied: mappings merge, null removes a key, changed keys come last."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
     kept = {key: value for key, value in base.items() if key not in changes}

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from .expressions import FLOATS, Expression, Value
 
-# Both sides of each pack width, of the SIMD width, and of what a team holds in registers.
+# Row widths to test: on both sides of each vector load's width, of the SIMD width, and of the
+# longest row that a reduction keeps in registers.
 WIDTHS = [0, 1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 127, 128, 136, 257, 1024, 1031, 4096, 4104,
           8192, 8200, 8203]  # fmt: skip
 NAMED_LISTS = {"floats": list(FLOATS), "widths": WIDTHS}
@@ -160,7 +161,7 @@ class Case:
         return {name: spec for name, spec in specs if not spec.optional or name in self.present}
 
     def shape(self, spec: TensorSpec) -> tuple[int, ...]:
-        """A dimension whose expression gives None is left out."""
+        """The tensor's shape in this case. A dimension whose expression gives None is left out."""
         values = self.values
         return tuple(size for dim in spec.shape if (size := dim(values)) is not None)
 
@@ -168,7 +169,7 @@ class Case:
         return all(rule.holds(self.values) for rule in self.entry.rules)
 
     def changed(self, **values: Value) -> "Case":
-        """An optional input's name takes whether it is present."""
+        """A copy with these values. For an optional input, the value is whether it is present."""
         present = tuple(
             name for name in self.entry.inputs if values.pop(name, name in self.present)
         )

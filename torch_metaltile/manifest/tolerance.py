@@ -1,4 +1,4 @@
-"""The one table of tolerances, and the comparison. docs/accuracy.md gives it in words."""
+"""The error allowed in each kind of result, and the check. docs/accuracy.md gives it in words."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .model import Kind
 
-FLOAT32_ULPS = 8  # of the terms of a sum
+FLOAT32_ULPS = 8  # the error allowed in a sum, relative to the magnitudes of its terms
 NEGLIGIBLE = 1e-30
 
 
@@ -26,7 +26,8 @@ class Expected:
     exact: Tensor
     eager: Tensor | None = None
     terms: Tensor | None = None  # the sum of the magnitudes that were added up
-    roundings: dict[torch.dtype, int] = field(default_factory=dict)  # before the last
+    # counts the intermediate roundings to each dtype
+    roundings: dict[torch.dtype, int] = field(default_factory=dict)
 
     def bound(self, dtype: torch.dtype) -> Tensor:
         """The largest error allowed in each element."""

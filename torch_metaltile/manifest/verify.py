@@ -65,7 +65,7 @@ def _gradients(
     draws: list[list[Tensor]],
     lay_out: Layout = Tensor.detach,
 ) -> list[Tensor]:
-    """For each input, its gradients for all the draws of incoming ones, stacked."""
+    """For each input, its gradients, stacked: one for each set of incoming gradients in `draws`."""
     leaves = [t.requires_grad_() for _, t in differentiable(case.entry, arguments)]
     outputs = [y for y in invoke(function, arguments) if y.is_floating_point()]
     results = []
@@ -89,7 +89,7 @@ def check_gradients(
     leaves = list(differentiable(entry, arguments))
     if not leaves:
         return
-    # Of a few numbers, the largest error is a matter of luck, both ours and eager's.
+    # In a tiny gradient the largest error, ours or eager's, is a matter of luck, so draw several.
     count = 4 if function is None and any(0 < t.numel() < 16 for _, t in leaves) else 1
     generator = torch.Generator().manual_seed(1)
     specs = [spec for _, spec in output_specs(case) if dtype_of(case, spec).is_floating_point]

@@ -17,8 +17,8 @@ def as_dtype(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by a way that is safe on MPS.
 
-    There, torch's own has aborted on an empty dimension, varied between calls on more than two
-    dimensions, and lost its bias.
+    On MPS, `F.linear` has aborted on an empty dimension, given varying results for inputs of more
+    than two dimensions, and dropped its bias.
     """
     if not x.is_mps:
         return F.linear(x, weight, bias)

@@ -58,7 +58,7 @@ def auto_takes_kernel(
 def _mask_for_reversed_queries(
     bias: "CausalBias", q: Tensor, k: Tensor, is_causal: bool
 ) -> Tensor | None:
-    """None if the bias says what `is_causal` does.
+    """A causal bias as a mask for the queries in reverse order; None if `is_causal` says the same.
 
     Counted from the last, query i sees key j if i + j < keys. So each row of the mask is the one
     before it, shifted by one, and all are views of one vector.
@@ -132,7 +132,8 @@ def attention_eager(
     scale: float | None = None,
     route: str = "auto",
 ) -> Tensor:
-    if scale is not None and q.is_mps:  # where torch has kept the scale of an earlier call
+    # On MPS, torch's attention has reused the `scale` of an earlier call.
+    if scale is not None and q.is_mps:
         q, scale = q * (scale * math.sqrt(q.shape[-1])), None
     grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(

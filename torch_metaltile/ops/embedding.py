@@ -23,7 +23,7 @@ def embedding_gather(
 def embedding_gather_eager(
     table: Tensor, ids: Tensor, *, out_dtype: torch.dtype = torch.float32, scale: float = 1.0
 ) -> Tensor:
-    """What eager code does: it takes the ids to be in range."""
+    """The lookup as eager code writes it, which assumes that the ids are in range."""
     rows = F.embedding(ids, table)
     return as_dtype(rows if scale == 1 else as_dtype(rows, torch.float32) * scale, out_dtype)
 

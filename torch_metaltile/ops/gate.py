@@ -39,5 +39,5 @@ def gelu_mul_reference(gate: Tensor, up: Tensor, approximate: Approximate = "non
 
 
 def gelu_mul_terms(gate: Tensor, up: Tensor, approximate: Approximate = "none") -> Tensor:
-    """What the error is measured against: GELU's own bound is absolute in its negative tail."""
+    """The scale of `gelu_mul`'s tolerance. In its negative tail, GELU's bound is absolute."""
     return gelu_reference(gate, approximate).abs().clamp(min=0.1) * up.abs()

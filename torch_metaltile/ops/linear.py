@@ -1,4 +1,4 @@
-"""Linear layers that take their neighbours in.
+"""Linear layers, fused with the norm before them and the activation or residual add after.
 
 Up to 8 tokens take one launch. More tokens, or a call that needs gradients, go through torch's
 matrix product and the separate ops.

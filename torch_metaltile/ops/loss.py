@@ -38,8 +38,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, target)`, never holding all the logits.
 
-    It takes an eighth of their memory, but holds no more than 2^26 of them and no fewer than 2^16,
-    and computes them again, up to 2^24 at a time, in the backward pass.
+    It takes an eighth of the logits' memory, but holds no more than 2^26 logits and no fewer than
+    2^16. The backward pass computes them again, up to 2^24 at a time.
     """
     return ops().linear_cross_entropy(
         hidden, weight, target, ignore_index=ignore_index, reduction=reduction

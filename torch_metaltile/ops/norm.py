@@ -124,5 +124,5 @@ def add_rms_norm_f16norm_reference(
 def with_sum_rounded(
     a: Tensor, b: Tensor, rounding: Rounding = "once", **_: object
 ) -> dict[str, Tensor]:
-    """Inputs whose float64 sum is what the op normalises."""
+    """The `a` and `b` with which the float64 reference rounds their sum as the op does."""
     return {} if rounding == "once" else {"a": a + b, "b": torch.zeros_like(b)}

@@ -17,7 +17,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     `q` and `k` are `[B, heads, T, D]`, of one dtype, and may have different numbers of heads. `cos`
     and `sin` are `[B or 1, T, R]`, as transformers builds them. Channel `i` pairs with `i + R/2`,
     and channels from `R` on pass through. A result is contiguous if its input is, and otherwise
-    lies token by token, like the transposed view of a projection.
+    is stored as `[B, T, heads, D]`, like the transposed view of a projection.
     """
     return ops().rope(q, k, cos, sin)
 

@@ -61,7 +61,8 @@ class Unary(Protocol):
 def _unary(name: str, doc: str) -> Unary:
     def op(x: Tensor, *, out: Tensor | None = None) -> Tensor:
         if out is not None and torch.compiler.is_compiling():
-            # Autocast leaves a call with `out` alone, but the compiler sees one without.
+            # Autocast skips a call with `out`. When compiled, that becomes a call without `out` and
+            # a copy, so autocast is turned off here.
             with torch.autocast(out.device.type, enabled=False):
                 return elementwise(name, out, x)
         return elementwise(name, out, x)
@@ -122,7 +123,7 @@ def gelu(x: Tensor, approximate: Approximate = "none", *, out: Tensor | None = N
 def gelu_reference(x: Tensor, approximate: Approximate = "none") -> Tensor:
     if x.dtype != torch.float64:
         return F.gelu(x, approximate=approximate)
-    # Torch's own cancels in the negative tail, even in float64.
+    # Torch's GELU loses its digits to cancellation in the negative tail, even in float64.
     if approximate == "tanh":
         return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
     return x / 2 * torch.erfc(-x / math.sqrt(2))

@@ -20,7 +20,7 @@ def xsa_project(
 
 
 def repeated(shared: Tensor, heads: Tensor) -> Tensor:
-    """With as many heads as `heads` has."""
+    """`shared` with each head repeated, to as many heads as the tensor `heads` has."""
     sharing = heads.shape[1] // shared.shape[1]
     return shared if sharing == 1 else shared.repeat_interleave(sharing, 1)
 

@@ -42,9 +42,9 @@ def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
 
 
 def detach(module: nn.Module) -> None:
-    """Each step can be repeated, and leaves a module that works."""
+    """Undoes `attach`. If it is interrupted, the module still works and it can be called again."""
     vars(module).pop(PATCH, None)
-    # Under a later subclass, such as FSDP2's, ours stays.
+    # If another class has been derived from ours, as FSDP2 does, ours cannot be taken out.
     if OUR_FORWARD in vars(type(module)):
         if "forward" in vars(module) and forward_is_its_class(module):
             del module.forward
@@ -53,7 +53,10 @@ def detach(module: nn.Module) -> None:
 
 @functools.cache
 def patched_class(base: type[nn.Module]) -> type[nn.Module]:
-    """It has the name of its base, by which transformers, PEFT and accelerate know a module."""
+    """The subclass of `base` whose forward runs the fusions.
+
+    It has the name of `base`, by which transformers, PEFT and accelerate know a module.
+    """
     forward = _forward_over(base)
 
     def reduce(self: nn.Module, protocol: SupportsIndex) -> object:
@@ -85,7 +88,10 @@ def patched_class(base: type[nn.Module]) -> type[nn.Module]:
 
 
 class _SignatureOf(inspect.Signature):
-    """That of the class's present forward: the Trainer drops the columns that it does not name."""
+    """The signature of `cls.forward`, looked up at each use in case that has been replaced.
+
+    Transformers' Trainer drops the dataset's columns that a forward's signature does not name.
+    """
 
     def __init__(self, cls: type[nn.Module]) -> None:
         self._cls = cls
@@ -129,6 +135,7 @@ def _generate_over(base: Any) -> Callable[..., object]:
 
 
 def _fused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """The result of the fused forward, or None if the original has to run."""
     patch: Patch | None = module.__dict__.get(PATCH)
     if patch is None or all_must_be_called():
         return None
@@ -144,7 +151,9 @@ def _fused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object
 
 
 def rebuild(version: int, cls: type[nn.Module] | None = None) -> nn.Module | Ledger:
-    """All that a pickle names of this package: an empty patched module, or what its modules share.
+    """Makes an empty patched module of class `cls`, or with no class the model's `Ledger`.
+
+    It is the only name of this package in a pickle.
 
     Verdicts are not stored, since a pickle may be loaded on another machine.
     """
@@ -157,6 +166,6 @@ def rebuild(version: int, cls: type[nn.Module] | None = None) -> nn.Module | Led
 
 
 rebuild.__module__, rebuild.__qualname__ = "torch_metaltile", "_rebuild"
-# Left over in a module whose class someone has changed.
+# A `Patch` pickles as None. Pickle meets one only in a module whose class someone has changed.
 copyreg.pickle(Patch, lambda _: (NoneType, ()))  # type: ignore[arg-type,return-value]
 copyreg.pickle(Ledger, lambda _: (rebuild, (FORMAT,)))  # type: ignore[arg-type,return-value]

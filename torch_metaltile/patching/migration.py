@@ -1,7 +1,7 @@
 """Opens the patched models that were pickled in format 1.
 
 There, a module's `forward` was an object of one of our classes, named in the pickle. Those names
-lead to a stand-in, which has its module take on the present form as it is loaded.
+now lead to the stand-in `_Old`, which patches its module in today's way as it is loaded.
 """
 
 import functools
@@ -28,7 +28,7 @@ _OLD_NAMES = {
 
 
 class _Old:
-    """Takes any arguments and any state."""
+    """Stands in for every class in `_OLD_NAMES`, and so takes any arguments and any state."""
 
     def __new__(cls, *arguments: object) -> "_Old":
         return super().__new__(cls)
@@ -46,16 +46,16 @@ class _Old:
             _convert_when_loaded(module)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        """For a wrapper that was put around the forward."""
+        """Runs the module's forward, for a pickled wrapper that still calls this object."""
         module = self.module()
         return type(module).forward(module, *args, **kwargs)  # type: ignore[union-attr]
 
     def replicate(self) -> None:
-        """The pickle looks this method up, and it is then dropped."""
+        """Never called. It exists because an old pickle looks this method up."""
 
 
 def _convert_when_loaded(module: nn.Module) -> None:
-    """The module is still empty, and pickle will look up its `__setstate__` to fill it."""
+    """Has `_convert` fill the still empty module, when pickle calls its `__setstate__`."""
     vars(module)["__setstate__"] = functools.partial(_convert, module)
 
 
@@ -65,7 +65,8 @@ def _convert(module: nn.Module, state: dict[str, Any]) -> None:
     state.pop("_replicate_for_data_parallel", None)
     module.__setstate__({k: v for k, v in state.items() if not isinstance(v, _Old)})
     if fusion is not None:
-        # The model's trials all referred to one dict, which now carries its ledger.
+        # In format 1 all of a model's trials shared the dict `peers`. Keeping the ledger in it
+        # gives all the model's modules the same one.
         shared = next(iter(fusion.state["trials"].values())).state["peers"]
         attach(module, shared.setdefault(Ledger, Ledger()), fusion.state.get("may_withhold", True))
 

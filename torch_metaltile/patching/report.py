@@ -1,4 +1,4 @@
-"""What runs fused, and why the rest does not."""
+"""The report that `patch` returns: what runs fused, and why the rest does not."""
 
 import re
 import weakref
@@ -16,7 +16,7 @@ from .read.code import OUR_FORWARD, author_of, notice_replaced_code, wrappers_of
 from .read.modules import all_must_be_called, from_hub, own_code
 from .run.route import Block, Patch, Route
 
-# What a user would expect to be fused, and so should hear about if it is not.
+# The names of classes that a user would expect to be fused. The report lists those that are not.
 _NOTABLE = re.compile(r"RMSNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
 _NO_WRAPPERS = {"torch", "torch_metaltile", "transformers", "functools"}
 
@@ -52,10 +52,13 @@ class Row:
 
 
 class Report:
-    """It is live: it reads the modules anew when printed, and trials happen at first use."""
+    """What is fused in a model, and why the rest is not.
+
+    It is live: each printing looks at the modules anew, and shows the trials that have run by then.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        # A report must not keep the weights of a deleted model.
+        # Weak references, so that a report does not keep the weights of a deleted model.
         self._patched: list[tuple[weakref.ref[nn.Module], Patch, list[Subject]]] = []
         # How many modules of each class, by name and origin, stay as they were.
         self.left: Counter[tuple[str, str]] = Counter()

@@ -1,4 +1,4 @@
-"""For work that has to happen for real while torch.compile traces a patched model."""
+"""Has torch.compile run a function on real objects while it traces, in place of tracing it."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ def guarded_result(function: Callable[[Argument], Result], argument: Argument) -
 
 @run_while_tracing
 def _store(function: Callable[[Argument], Result], argument: Argument) -> str:
-    # An attribute for each: Dynamo would guard on the size of a dict.
+    # Each result is an attribute, and not an item of a dict, whose size Dynamo would guard on.
     name = f"{function.__name__}_{id(argument)}"
     setattr(_results, name, function(argument))
     return name

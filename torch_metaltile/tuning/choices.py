@@ -1,4 +1,4 @@
-"""Decides which route a call of attention takes. It never measures anything."""
+"""Decides whether a call of attention takes our kernel or torch's, from rules and stored tuning."""
 
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -11,8 +11,8 @@ from . import store
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
 
-LONG = 1024  # queries
-# A few queries are a different problem, which is not tuned. Their scores are linear in the keys.
+LONG = 1024  # queries, from which a call is tuned as "long"
+# Calls with fewer queries are not tuned, and their scores count as linear in the keys.
 FEWEST_QUERIES = 64
 WIDEST_HEAD: int = torch.ops.metaltile_host.widest_head()
 MPS_HAS_EFFICIENT_ATTENTION: bool = torch.ops.metaltile_host.mps_has_efficient_attention()
@@ -39,12 +39,12 @@ def fits_kernel(width: int) -> bool:
 
 
 def is_causal_bias(mask: object) -> "TypeGuard[CausalBias]":
-    """Without importing that class, which imports the whole of torch's compiler."""
+    """Whether `mask` is torch's `CausalBias`, whose import would load torch's whole compiler."""
     return mask is not None and hasattr(mask, "seq_len_kv")
 
 
 def _within(size: int | torch.SymInt, limit: int) -> bool:
-    """A size that an export leaves open may be any, and is not pinned down by asking."""
+    """`size <= limit`; False for a symbolic size, which a comparison would constrain."""
     return isinstance(size, int) and size <= limit
 
 
@@ -90,7 +90,7 @@ def _torch_is_linear(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causa
         # The efficient attention keeps no scores, but its backward pass computes all at once.
         return _within(q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2], MOST_SCORES_ON_MPS)
     if q.is_mps and causal and mask is None and not MPS_HAS_EFFICIENT_ATTENTION:
-        return _within(q.shape[2] * k.shape[2], MOST_SCORES_ON_MPS)  # it is given a causal mask
+        return _within(q.shape[2] * k.shape[2], MOST_SCORES_ON_MPS)  # torch needs a whole mask
     return True
 
 
@@ -144,6 +144,6 @@ def tuned_route(
 @torch.library.impl("metaltile_host::auto_route", "CompositeImplicitAutograd")
 def _auto_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> str:
     """`torch.ops.metaltile.attention` asks this when it is given "auto"."""
-    if is_causal_bias(mask):  # as a tensor, it holds nothing
+    if is_causal_bias(mask):  # its tensor data is not the mask
         raise RuntimeError("attention: only torch_metaltile.attention takes a causal bias")
     return chosen_route("auto", q, k, v, mask, is_causal)

@@ -40,13 +40,13 @@ def path() -> Path:
 
 
 def machine_key(device: str) -> str:
-    """Winners hold for one device under one torch and one version of the kernels."""
+    """The key of this machine's winners, which hold for one device, torch and package version."""
     version = machine.versions()["torch_metaltile"]
     return f"{machine.describe(device)}; torch {torch.__version__}; torch_metaltile {version}"
 
 
 def _read() -> dict[str, Winners]:
-    """Raises ValueError or OSError for a file that cannot be used."""
+    """The stored winners by `machine_key`. Raises ValueError or OSError if the file is unusable."""
     try:
         text = path().read_bytes()
     except FileNotFoundError:

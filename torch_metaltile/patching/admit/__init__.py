@@ -1,1 +1,4 @@
-"""Tries each fusion against the original, at its first use in each setting."""
+"""Decides whether a fusion may replace a module's own code, by a trial that compares the two.
+
+A trial is held at the fusion's first use in each setting: device, dtypes, autocast and so on.
+"""

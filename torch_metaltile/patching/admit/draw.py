@@ -1,18 +1,24 @@
-"""Weights and inputs for the trials, drawn from a generator of their own."""
+"""Random weights and inputs for the trials that compare a fusion with a module's own code.
+
+They come from a private generator, so the user's random state is untouched.
+"""
 
 import torch
 from torch import Tensor, nn
 
 from .setting import Setting
 
-# A specimen's router scores its experts by one channel alone, which `Draw.hidden` makes large.
-# So no two logits are near a tie, and no difference in rounding can change the choice of experts.
+# In a trial, a router scores its experts by channel 0 alone, which `Draw.hidden` makes large. So no
+# two logits are near a tie, and no difference in rounding can change the choice of experts.
 ROUTER_SCORES = (0.05, -0.1, 0.1, -0.05)
 ROUTED_CHANNEL = 8.0
 
 
 class Draw:
-    """Inputs for one call, the same each time. It also keeps what the stand-ins were given."""
+    """Inputs for one call, the same each time.
+
+    `calls` collects the arguments that the mock cache and mock blocks of specimens.py are given.
+    """
 
     def __init__(self, setting: Setting, seed: int = 0) -> None:
         self.setting = setting
@@ -30,7 +36,7 @@ class Draw:
         return ids.to(self.setting.device)
 
     def input(self, values: Tensor) -> Tensor:
-        """Its gradient is compared too."""
+        """Marks `values` as an input whose gradient the trial compares."""
         self.inputs.append(values.requires_grad_(torch.is_grad_enabled()))
         return values
 

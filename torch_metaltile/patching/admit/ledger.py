@@ -1,4 +1,7 @@
-"""The verdicts of one patched model."""
+"""Remembers which fusions of one patched model passed their trials, and starts missing trials.
+
+A trial (trial.py) compares a fusion with the module's own code.
+"""
 
 import itertools
 import warnings
@@ -17,7 +20,7 @@ from . import trial
 from .setting import Setting
 from .trial import Disagreement, Fusion, Verdict
 
-# These say nothing about a fusion, so the caller gets them and the trial is held again.
+# These errors say nothing about a fusion: they reach the caller, and the next call tries again.
 _NO_VERDICT = (CompilerError, torch.OutOfMemoryError, MemoryError)
 
 
@@ -26,7 +29,7 @@ class PatchWarning(UserWarning):
 
 
 class Subject(NamedTuple):
-    """What one trial speaks for."""
+    """What a verdict is about: one fusion, for all modules of one original class and variant."""
 
     stock: type
     variant: str
@@ -51,7 +54,7 @@ class Ledger:
         self.verdicts: dict[Subject, dict[Setting, Verdict]] = {}
         self._warned: set[Subject] = set()
         self._for_code = code.known
-        # The tracer can pass a string on, but not the ledger.
+        # `_admits_while_tracing` finds the ledger by this name: Dynamo can pass it only constants.
         self._name = f"ledger {next(_numbers)}"
         _ledgers[self._name] = self
 
@@ -67,6 +70,11 @@ class Ledger:
         return self._decide(Subject(*subject), setting, module, rehearse=True)
 
     def _decide(self, subject: Subject, setting: Setting, real: nn.Module, rehearse: bool) -> bool:
+        """Holds the trial if there is no verdict yet.
+
+        `rehearse` lets it also run on the weights of `real`, which is not done while Dynamo traces.
+        A fusion that has to be timed on those weights is then left unused, with no verdict.
+        """
         if self._for_code is not code.known:
             self._for_code, self.verdicts = code.known, {}
         known = self.verdicts.setdefault(subject, {})

@@ -1,4 +1,4 @@
-"""The circumstances of a call that a verdict holds for."""
+"""The device, dtypes and modes of a call. A fusion is checked once for each such setting."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class Setting(NamedTuple):
     weight_dtype: torch.dtype
     autocast: torch.dtype | None
     gradients: bool
-    # On the matrix-vector kernels each count of tokens is tried apart. Otherwise this is 0.
+    # The count of tokens for the matrix-vector kernels, where each count is checked apart; else 0.
     tokens: int = 0
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class Setting(NamedTuple):
 def setting_of(x: Tensor, weight_dtype: torch.dtype) -> Setting:
     device = x.device
     autocast = None
-    if torch._C._is_any_autocast_enabled() or x.is_mps:  # the first question leaves out MPS
+    if torch._C._is_any_autocast_enabled() or x.is_mps:  # the former misses MPS autocast
         kind = device.type
         if kind in DEVICES and torch.is_autocast_enabled(kind):
             autocast = torch.get_autocast_dtype(kind)

@@ -1,4 +1,7 @@
-"""For each kind of module: a small one like it, and a call that shows what it computes."""
+"""Specimens: small modules like the model's own, on which a fusion is compared with the original.
+
+For each kind of module, a class says how to build its specimen and how to call it.
+"""
 
 import copy
 import inspect
@@ -33,11 +36,11 @@ _SMALL = {
 
 class Specimen:
     def variant(self, module: nn.Module) -> str:
-        """Modules of one class and variant share their trials."""
+        """What sets this module apart within its class. Equal variants share one comparison."""
         return ""
 
     def build(self, real: nn.Module, code: Code) -> nn.Module:
-        """A module of the stock class, with the real one's hidden size and head size."""
+        """A small module of the unpatched class, with the real one's hidden size and head size."""
         return with_scalars_of(real, code.stock(small_config(real)))
 
     def example(self, module: nn.Module, code: Code, draw: Draw) -> tuple[Tensor, Arguments]:
@@ -135,7 +138,7 @@ class Cache:
 
 
 class LinearAttention(nn.Module):
-    """Stands in for a block that is never fused, and notes the names of what it is given."""
+    """Stands in for linear attention, which is never fused, and notes its keywords' names."""
 
     def forward(self, hidden_states: Tensor, **kwargs: object) -> Tensor:
         cache = next(value for value in kwargs.values() if isinstance(value, Cache))
@@ -168,7 +171,10 @@ def small_config(module: nn.Module, experts: str = "eager") -> "PreTrainedConfig
 
 
 def with_scalars_of(real: nn.Module, specimen: nn.Module) -> nn.Module:
-    """Scales and switches may have been changed since the config made them. Sizes stay small."""
+    """Gives the specimen the real module's float and bool attributes.
+
+    The user may have changed them since the config set them. Integers are sizes, which stay small.
+    """
     originals = dict(real.named_modules())
     for path, module in specimen.named_modules():
         for name, value in vars(originals.get(path, module)).items():

@@ -1,4 +1,7 @@
-"""Compares a fusion with the original, on a specimen that shares nothing with the model."""
+"""A trial: runs a fusion and the module's original code on the same inputs, and compares them.
+
+Both run on a specimen, a small module of the same class that shares nothing with the model.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,13 +19,16 @@ from .draw import Draw, fill
 from .setting import DEVICES, Setting
 from .specimens import Arguments, Specimen
 
-# Relative RMS difference. In 16 bits it is six epsilons: the original rounds after every step.
+# The relative RMS difference allowed. In 16 bits it is six epsilons, since the original rounds
+# after every step.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 6 * 2.0**-10, torch.bfloat16: 6 * 2.0**-7}
 
 Forward = Callable[[nn.Module, Tensor, Arguments], object]
 
 
 class Rivals(NamedTuple):
+    """Two calls that do the same work, to be timed against each other."""
+
     ours: Callable[[], object]
     torch: Callable[[], object]
 
@@ -47,6 +53,8 @@ class Verdict(NamedTuple):
 
 
 class Disagreement(Exception):
+    """The fusion's results are not the original's."""
+
     pass
 
 
@@ -56,12 +64,15 @@ def ops_take(setting: Setting) -> bool:
 
 
 def must_be_faster(device: torch.device) -> bool:
-    """The matrix-vector kernels are not tuned on Apple GPUs, so there they have to win a race."""
+    """Whether the matrix-vector kernels must beat torch's time: on Apple GPUs they are untuned."""
     return device.type == "mps" and not machine.is_simulated("mps")
 
 
 def raise_earlier_errors(setting: Setting) -> None:
-    """A GPU reports a bad target at our next launch, which must not be one that is on trial."""
+    """Raises any error that the GPU met in earlier work, such as a bad target of a loss.
+
+    Such an error comes from our next launch, and inside a trial would be blamed on the fusion.
+    """
     if setting.device.type != "cpu":
         with _apart(setting):
             x = torch.zeros(1, device=setting.device, dtype=setting.dtype)
@@ -70,7 +81,11 @@ def raise_earlier_errors(setting: Setting) -> None:
 
 
 def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> Verdict:
-    """Raises if the fusion disagrees or fails. With `rehearse` it also runs on the real weights."""
+    """Holds the trial, and raises if the fusion disagrees or fails.
+
+    With `rehearse` the fusion also runs on the weights of `real`, and is timed if it must be
+    faster.
+    """
     with _apart(setting):
         verdict = Verdict(True, f"agrees to {_compare(fusion, real, setting):.0e}")
         # The real shapes may need other kernels than the specimen's, and decide the speed.
@@ -109,7 +124,7 @@ def _compare(fusion: Fusion, real: nn.Module, setting: Setting) -> float:
 def _outcome(
     fusion: Fusion, forward: Forward, real: nn.Module, code: Code, setting: Setting
 ) -> list[object]:
-    """The results of one call, what the stand-ins were given, and the gradients."""
+    """The results of one call of a specimen, the arguments that its mocks got, and gradients."""
     with torch.device("meta"):
         specimen = fusion.specimen.build(real, code)
     fill(specimen, setting)
@@ -128,7 +143,7 @@ def _outcome(
 
 @contextlib.contextmanager
 def _apart(setting: Setting) -> Iterator[None]:
-    """Out of sight of the caller's checkpointing, inference mode and dispatch modes."""
+    """Shields the block from the caller's checkpointing, autocast, inference and dispatch modes."""
     with (
         _disable_current_modes(),
         torch.inference_mode(False),

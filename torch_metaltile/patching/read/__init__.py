@@ -1,5 +1,5 @@
-"""Reads modules into typed blocks, or says why a module cannot be bypassed.
+"""Reads the weights and options of modules into blocks (blocks.py), for the fused ops to run.
 
-A reading is made anew at every call, so that it notices a hook, an adapter or replaced code
-whenever that came.
+A module whose own code has to run raises `Refusal`. Modules are read anew at every call (but see
+kept.py), so that a hook, an adapter or replaced code is noticed whenever it was added.
 """

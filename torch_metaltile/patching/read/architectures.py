@@ -1,4 +1,4 @@
-"""The architectures that are admitted, and what their structure does not show."""
+"""The transformers architectures that `patch` fuses, and what their modules do not show."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,7 +13,7 @@ class Architecture:
     rounding: Rounding = "llama"
     # Added to a norm's weight.
     weight_offset: float = 0.0
-    # Whose `sliding_window` the attention function is given.
+    # Which object holds the `sliding_window` that is passed to the attention function.
     window: Literal["module", "config"] | None = None
     # Each head of q_proj is a query and then a gate for the head's output.
     output_gate: bool = False
@@ -48,5 +48,5 @@ _BY_MODULE = {architecture.module: architecture for architecture in ARCHITECTURE
 
 
 def architecture_of(cls: type) -> Architecture | None:
-    """By the file that defines the class, so that a copy of the code has none."""
+    """The architecture whose Python module defines the class. A copy of that code has none."""
     return _BY_MODULE.get(cls.__module__)

@@ -1,4 +1,4 @@
-"""Attention blocks."""
+"""Reads an attention module into a `Heads` or an `Attention`, or raises `Refusal`."""
 
 import sys
 from typing import cast
@@ -31,7 +31,7 @@ class AttentionModule(nn.Module):
 
 
 def cache_name(code: Code) -> str:
-    """What an attention block or a layer calls its cache, which depends on the release."""
+    """The name of the forward's cache argument, which depends on the release of transformers."""
     name = CACHE_NAMES[0 if CACHE_NAMES[0] in code.parameters else 1]
     if name not in code.parameters or not _PARAMETERS.issuperset(code.parameters):
         raise Refusal(f"its forward takes other arguments than expected: {code.parameters}")
@@ -61,6 +61,7 @@ def heads(given: nn.Module, code: Code, name: str) -> Heads:
 
 
 def is_own_sdpa(block: Heads) -> bool:
+    """Whether the attention function is transformers' SDPA, with none of its code replaced."""
     return block.is_sdpa and code_of(block.function).refusal is None
 
 

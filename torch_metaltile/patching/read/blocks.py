@@ -1,4 +1,4 @@
-"""What a module computes, as far as the fused ops need to know."""
+"""Blocks: the weights and options of each kind of module, as far as the fused ops need them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,13 +33,15 @@ class Heads(NamedTuple):
     head_dim: int
     layer_idx: int
     scaling: float
-    # Whether there is a q_norm and a k_norm, and both of them if one launch can stand for them.
+    # `normed` says that there is a q_norm and a k_norm. `norms` holds them if `qk_norm_rope` can
+    # replace them; otherwise they are called as modules.
     normed: bool
     norms: tuple[Norm, Norm] | None
-    # The name of the forward's argument, and whether `update` is given the other arguments.
+    # The name of the forward's cache argument, and whether the cache's `update` is also given the
+    # forward's other arguments.
     cache_name: str
     cache_takes_kwargs: bool
-    # From transformers' attention interface, and whether that is its own SDPA.
+    # The function that transformers' attention interface picks, and whether it is the "sdpa" one.
     function: Callable[..., tuple[Tensor, Tensor | None]]
     is_sdpa: bool
 
@@ -79,11 +81,11 @@ class Mixture(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """Which of a decoder layer's modules run. Each is read apart, or else called."""
+    """The layout of a decoder layer. Its submodules are each read into a block, or else called."""
 
     architecture: Architecture
     cache_name: str
     # The name of the norm before the feed-forward block.
     second_norm: str
-    # Each branch is also normalised before it joins the residual.
+    # Whether the outputs of attention and feed-forward are normalised before the residual add.
     sandwich: bool

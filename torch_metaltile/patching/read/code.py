@@ -31,13 +31,15 @@ _LIBRARIES = {
     "torch": ("torch",),
     "peft": ("peft", "contextlib"),
 }
-# A fusion looks this one up and calls it, as the original does.
+# A fusion looks this function up and calls it, as the original does, so anyone may replace it.
 _NEVER_SKIPPED = "eager_attention_forward"
 # The experts' interface calls this method, although their forward does not name it.
 _CALLED_BY_INTERFACE = "_apply_gate"
 
 
 class Watch(NamedTuple):
+    """An attribute of a class or Python module, and the function that it held when inspected."""
+
     holder: object
     name: str
     value: object
@@ -45,7 +47,7 @@ class Watch(NamedTuple):
 
 @dataclass(frozen=True)
 class Code:
-    """What calling a function, or a module of some class, ran when it was last looked at."""
+    """What is known of the code that a function, or a module of some class, runs when called."""
 
     # The class without the subclasses of `patch` and FSDP2.
     stock: type
@@ -62,7 +64,10 @@ class Code:
 
 
 class _Known:
-    """The code of every class and function met so far, with all their watches in three columns."""
+    """The `Code` of every class and function met so far.
+
+    All their watches are kept in three parallel lists, for `notice_replaced_code` to map over.
+    """
 
     def __init__(self) -> None:
         self.codes: dict[object, Code] = {}
@@ -81,12 +86,15 @@ class _Known:
             self.codes[subject] = code
 
 
-# It is replaced when any code is, and a verdict holds only until then.
+# Replaced by an empty one when any watched function changes. The ledger then drops its verdicts.
 known = _Known()
 
 
 def notice_replaced_code() -> None:
-    """Call it before each reading. It runs for every module in every step, so its loop is in C."""
+    """Empties `known` if a watched function has been replaced. Call it before reading a module.
+
+    It runs for every module in every step, so `map` keeps its loop in C.
+    """
     global known
     if not is_dynamo_compiling():
         present = map(getattr, known.holders, known.names, itertools.repeat(None))
@@ -95,17 +103,18 @@ def notice_replaced_code() -> None:
 
 
 def code_of(subject: Callable[..., object]) -> Code:
-    """Of a module's class, or of a function."""
+    """The `Code` of a module's class, or of a function."""
     if is_dynamo_compiling():
         traced = guarded_result(_present_code, subject)
-        # Looking has Dynamo guard the compiled code by each watch.
+        # The result is unused: reading each watched attribute makes Dynamo guard on it.
         all(getattr(holder, name) is value for holder, name, value in traced.watches)
         return traced
     code = known.codes.get(subject)
     if code is not None:
         return code
     if isinstance(subject, type) and hasattr(stock_class(subject), OUR_FORWARD):
-        # Never kept: a parametrisation, which PEFT may add at each call, makes a new class.
+        # Not stored in `known`: a parametrisation, which PEFT may add at each call, makes a new
+        # class.
         reason = f"its class has been changed to {subject.__name__}"
         return Code(subject, None, reason, (), frozenset(), (), ())
     known.add(subject, code := _inspect(subject))
@@ -118,7 +127,7 @@ def _present_code(subject: Callable[..., object]) -> Code:
 
 
 def stock_class(cls: type) -> type:
-    """FSDP2 derives a class from its mixin and the module's own, and adds no arithmetic."""
+    """The class under the subclasses that `patch` and FSDP2 make. FSDP2's adds no arithmetic."""
     mixin = cls.__bases__[0]
     sharded = mixin.__name__ == "FSDPModule" and mixin.__module__.startswith("torch.distributed.")
     return stock_class(cls.__bases__[-1]) if sharded or OUR_FORWARD in vars(cls) else cls

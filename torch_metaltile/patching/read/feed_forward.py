@@ -1,4 +1,4 @@
-"""Gated MLPs, and mixtures of experts."""
+"""Reads gated MLPs and mixtures of experts into blocks, or raises `Refusal`."""
 
 import functools
 from typing import cast
@@ -23,7 +23,7 @@ _ACTIVATIONS: tuple[tuple[type, Activation], ...] = (
     (activations.NewGELUActivation, "gelu_tanh"),
     (nn.SiLU, "silu"),
 )
-# What the experts' interface reads from a module, and the only values that the kernels take.
+# The attributes that transformers' experts functions read, each with the one value that we fuse.
 _PLAIN_EXPERTS = (
     ("has_gate", True),
     ("has_bias", False),
@@ -57,7 +57,7 @@ def activation(parent: nn.Module) -> Activation:
 
 
 def _is_gelu(function: object, name: Activation) -> bool:
-    """Transformers' GELU modules keep the function that they call in an attribute."""
+    """Whether `function`, the `act` of one of transformers' GELU modules, is torch's own GELU."""
     if name == "gelu":
         return function is F.gelu
     return (

@@ -1,6 +1,7 @@
-"""Keeps readings from one step of `generate` to the next, where they are a fifth of the Python.
+"""Caches what was read from the modules, from one step of `generate` to the next.
 
-Readings hold weights, so none is kept once `generate` has returned.
+Reading them anew takes a fifth of a step's time in Python. The cached readings hold weights, so
+none is kept once `generate` has returned.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept readings", defa
 
 @contextlib.contextmanager
 def keeping_readings(model: nn.Module, arguments: Mapping[str, object]) -> Iterator[None]:
-    """For one call of `generate`. Nothing is kept if a callback or hook could change the model."""
+    """Turns the cache on for one `generate`, unless a callback or hook could change the model."""
     streamer = arguments.get("streamer")
     may_change = (
         any(map(arguments.get, _CALLBACKS))

@@ -1,4 +1,4 @@
-"""Norms and projections."""
+"""Reads norms and `nn.Linear` projections into blocks, or raises `Refusal`."""
 
 from torch import Tensor, nn
 
@@ -25,7 +25,10 @@ def child_norm(parent: nn.Module, name: str, architecture: Architecture) -> Norm
 
 
 def projections(parent: nn.Module, *names: str) -> list[Projection]:
-    """They must share a dtype. Most of a decode step's reading is here, hence the short way."""
+    """The named `nn.Linear` children, which must share a dtype.
+
+    A decode step reads these more than anything else, so a plain one skips the slower `bypass`.
+    """
     linear_is_own = code_of(nn.Linear).refusal is None
     children, attributes = parent._modules, parent.__dict__
     found: list[Projection] = []

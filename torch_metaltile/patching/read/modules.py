@@ -1,4 +1,4 @@
-"""Whether calling a module would run anything besides the code that we know."""
+"""Checks that a fusion may skip a module's call: no hook, adapter or foreign code would be lost."""
 
 import sys
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _LORA = "peft.tuners.lora.layer"
 
 
 def all_must_be_called() -> bool:
-    """Under `torch.func`'s transforms or a function mode, and while every module is hooked."""
+    """Whether no module may be skipped: under `torch.func`, a function mode or a global hook."""
     return bool(
         torch._C._are_functorch_transforms_active()
         or torch_module._global_forward_hooks
@@ -55,7 +55,8 @@ def bypass(parent: nn.Module, name: str, origin: str | None) -> tuple[nn.Module,
         raise Refusal(f"{name} is no submodule")
     state, source = module.__dict__, type(module).__module__
     adapted = source == _LORA and type(module).__name__ in ("Linear", "ParamWrapper")
-    # With both set, PEFT takes the adapter out again at the next call.
+    # `merged` must be set and `disable_adapters` not, or the reverse. With both set, PEFT unmerges
+    # the adapter at the next call.
     if adapted and module.merged == module.disable_adapters:
         raise Refusal(f"{name} has a LoRA adapter that is not merged")
     if source != origin and origin is not None and not adapted:
@@ -105,7 +106,7 @@ def unexpected(module: nn.Module, name: str) -> Refusal:
 
 
 def parameter(module: nn.Module, name: str, own_name: str = "weight") -> Tensor:
-    """Unless it is sharded, quantised, sparse or computed."""
+    """The module's parameter. Raises `Refusal` if it is sharded, quantised, sparse or computed."""
     value = module._parameters.get(own_name)
     if value is None:
         raise Refusal(f"the {own_name} of {name} is not one of its parameters")
@@ -118,7 +119,10 @@ def parameter(module: nn.Module, name: str, own_name: str = "weight") -> Tensor:
 
 
 def forward_is_its_class(module: nn.Module) -> bool:
-    """Accelerate undoes a wrapper by setting the bound method on the instance."""
+    """Whether `module.forward` is just its class's method, bound to it.
+
+    Accelerate undoes a wrapper by setting that bound method on the instance.
+    """
     forward = module.forward
     if type(forward) is not MethodType or forward.__self__ is not module:
         return False
@@ -127,12 +131,15 @@ def forward_is_its_class(module: nn.Module) -> bool:
 
 
 def from_hub(module: nn.Module) -> bool:
-    """A kernel that transformers took from the Hub computes what the class's forward does."""
+    """Whether the forward is a kernel from the Hub, which computes what the class's does."""
     return "_kernel_repo" in module.__dict__ and type(module.forward) is MethodType
 
 
 def _only_idle_recorders(module: nn.Module) -> bool:
-    """Transformers leaves its recording hooks behind after one `output_hidden_states`."""
+    """Whether all forward hooks are transformers' output recorders, and those are not recording.
+
+    Transformers leaves them behind after one call with `output_hidden_states`.
+    """
     if torch.compiler.is_compiling() or any(
         getattr(hook, "__module__", None) != _RECORDERS for hook in module._forward_hooks.values()
     ):
