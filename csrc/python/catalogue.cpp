@@ -10,7 +10,8 @@ namespace py = pybind11;
 namespace metaltile {
 namespace {
 
-// A Python exception passes through the op, and reaches the op's caller as it is.
+// Forwards each request for a kernel to the Python catalogue. An exception raised there passes
+// through the op, and reaches the op's caller as it is.
 class PythonCatalogue : public Catalogue {
  public:
   explicit PythonCatalogue(py::object catalogue)
@@ -51,7 +52,7 @@ class PythonCatalogue : public Catalogue {
   template <typename Use>
   void ask(const Variant& variant, Use use) {
     const py::gil_scoped_acquire locked;
-    // Inside a function under torch.compile, Dynamo would trace the catalogue's own code.
+    // Dynamo's frame hook is off meanwhile, or under torch.compile it would trace the catalogue.
     const py::object hook = set_frame_hook_(py::none());
     const auto restore = c10::make_scope_exit([&] { set_frame_hook_(hook); });
     py::list arguments;

@@ -3,7 +3,7 @@
 
 namespace metaltile {
 
-// Has the ops take their kernels from a `Catalogue` of torch_metaltile/_build/catalogue.py.
+// Makes the ops get their kernels from a `Catalogue` of torch_metaltile/_build/catalogue.py.
 void use_python_catalogue(PyObject* catalogue);
 
 } // namespace metaltile

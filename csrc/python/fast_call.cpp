@@ -116,7 +116,7 @@ PyMethodDef method = {"fast_call", reinterpret_cast<PyCFunction>(reinterpret_cas
 } // namespace
 
 PyObject* make_fast_call(const std::string& name, PyObject* overload) {
-  // Lives as long as the op does.
+  // Never freed: the function is needed as long as the op exists.
   auto* call = new FastCall{
       c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), ""), Py_NewRef(overload), {}};
   for (const c10::Argument& argument : call->op.schema().arguments()) {

@@ -11,8 +11,9 @@
 
 namespace metaltile {
 
-// The number by which a kernel names this message, which the bad value will follow. It stays valid
-// for good, since a captured launch may be replayed at any time.
+// Registers an error message, and returns the number that a kernel writes to its `Report` to raise
+// it. The bad value is appended to the message. A number stays valid for good, since a captured
+// launch may be replayed at any time.
 uint32_t complaint(const std::string& message);
 
 // Empties the report, and returns its message if a kernel has written one.

@@ -1,4 +1,4 @@
 #pragma once
 
-// For backends that live in another library, as the simulated one does.
+// Exports a symbol, for a backend in another library such as the tests' simulated Apple GPU.
 #define METALTILE_API __attribute__((visibility("default")))

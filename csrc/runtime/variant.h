@@ -16,7 +16,7 @@ namespace metaltile {
 // Runs the groups from `begin` up to `end`.
 using CpuEntry = void (*)(void* const* buffers, const void* params, uint32_t begin, uint32_t end);
 
-// The letter of a `Report` buffer, which the backend supplies.
+// In `Variant::buffers`, the letter of the error `Report`, a buffer that the backend supplies.
 constexpr char REPORT = 'R';
 
 // A kernel with its template arguments. It is never destroyed, so a reference to it may be kept.
@@ -24,7 +24,8 @@ struct Variant {
   std::string kernel;
   std::vector<std::string> arguments;
   std::string name; // of its entry point
-  // A letter for each buffer: float, half, bfloat or x for others; a capital if it is written.
+  // A letter for each buffer's element type: f for float, h for half, b for bfloat, x for any
+  // other. It is a capital if the kernel writes to the buffer.
   std::string buffers;
   mutable std::atomic<CpuEntry> cpu_entry{nullptr}; // once it has been loaded
 };
@@ -36,7 +37,7 @@ class Catalogue {
   virtual ~Catalogue() = default;
   // Fills in `name` and `buffers`, or raises if there can be no such variant.
   virtual void describe(Variant& variant) = 0;
-  // Null while calls are only rehearsed, to learn which kernels they need.
+  // Null, to skip the launch, during a dry run that only learns which kernels some calls need.
   virtual CpuEntry cpu_entry(const Variant& variant) = 0;
   // A cubin, or PTX, for a compute capability such as 90.
   virtual std::string cuda_code(const Variant& variant, bool aligned, int capability) = 0;
@@ -46,14 +47,16 @@ class Catalogue {
 void set_catalogue(Catalogue* catalogue);
 METALTILE_API Catalogue& catalogue();
 
-// The same object each time. This compiles nothing, and takes no lock after a thread's first call.
+// The one `Variant` for these arguments. This compiles nothing, and takes no lock once the calling
+// thread has asked for that variant.
 const Variant& variant_of(std::string_view kernel, std::span<const std::string_view> arguments);
 
-// What a GPU has loaded, for each variant in its aligned and unaligned forms.
+// The compiled code that a GPU has loaded, by variant and by whether it assumes aligned buffers.
 template <typename Code>
 class Loaded {
  public:
-  // Threads that come together may each call `load`, and all get the first result.
+  // Calls `load` if the code is missing. Racing threads may each call it, and all get the first
+  // result.
   template <typename Load>
   const Code& get(const Variant& variant, bool aligned, Load load) {
     std::unique_lock lock(mutex_);

@@ -13,8 +13,9 @@ PACKAGE = Path(__file__).resolve().parents[1]
 SOURCE_FOLDERS = ("csrc", "metal")
 SOURCE_SUFFIXES = (".cpp", ".h", ".mm", ".metal")
 PRELUDE = "ops/common/prelude.h"
-# The files of each of these folders are compiled as one unit, since most of a small file's time would
-# go to the headers. Their private names must differ. The ops stay apart, to compile in parallel.
+# Folders of csrc/ whose files are compiled as one unit, with that unit's name: most of a small
+# file's time would go to the headers. So file-local names must not clash within a unit. The ops
+# stay apart, to compile in parallel.
 JOINED = {"runtime": "runtime", "backends": "runtime", "python": "python"}
 
 
@@ -65,7 +66,9 @@ def host_files(root: Path) -> list[Path]:
     return [
         file
         for file in source_files(root)
-        if file.is_relative_to(root / "csrc") or file.parent == lib / "params" or file == lib / "layout.h"
+        if file.is_relative_to(root / "csrc")
+        or file.parent == lib / "params"
+        or file == lib / "layout.h"
     ]
 
 
@@ -89,7 +92,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Units are linked in order. `generated` holds the text of those that do not exist yet."""
+    """What to compile and link, in order. `generated` has the text of sources yet to be written."""
 
     units: list[Unit]
     flags: list[str]
@@ -139,7 +142,7 @@ def extension(root: Path, target: Target, folder: Path) -> Recipe:
             generated[joined] = f'{generated.get(joined, "")}#include "{"/".join(parts)}"\n'
         else:
             units.append(Unit("_".join(parts), source, uses_prelude=True))
-    # The longest first.
+    # The joined units take longest to compile, so they start first.
     units[:0] = [Unit(joined.stem, joined, uses_prelude=True) for joined in generated]
     prelude = root / "csrc" / PRELUDE
     return Recipe(units, common_flags(root, target), link_flags(target), generated, prelude)

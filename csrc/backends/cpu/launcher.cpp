@@ -1,4 +1,4 @@
-// The CPU backend: each group is one call, and torch's threads share the groups out.
+// The CPU backend: each threadgroup is one call of the kernel, on one of torch's threads.
 #include "backends/cpu/launcher.h"
 
 #include <ATen/Parallel.h>
@@ -14,12 +14,12 @@
 namespace metaltile::cpu {
 namespace {
 
-// Waking another thread costs about as much as this many elements.
+// Waking another thread costs about as much as computing this many elements.
 constexpr uint64_t WORK_FOR_A_THREAD = 16384;
 
 enum InstructionSet { BASELINE, AVX2, AVX512 };
 
-// Torch's choice, so that ATEN_CPU_CAPABILITY steers ours too.
+// The instruction set that torch chose, so that ATEN_CPU_CAPABILITY steers our kernels too.
 InstructionSet instruction_set() {
   static const InstructionSet chosen = [] {
     const std::string name = at::get_cpu_capability();
@@ -35,8 +35,9 @@ struct alignas(64) Share {
   int64_t end;
 };
 
-// Each thread starts on a share of its own, so that it reads memory in one stream, and then helps
-// with what is left of the others: threads start at different times, and run at different speeds.
+// Runs the groups on torch's threads. Each thread starts on a range of its own, so that it reads
+// memory in one stream, and then steals what is left of the other threads' ranges: threads start at
+// different times, and run at different speeds.
 bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, int64_t)> run) {
   const int64_t threads = std::min<int64_t>(at::get_num_threads(), (groups + grain - 1) / grain);
   const int64_t step = std::max(grain, groups / threads / STEPS_IN_A_SHARE + 1);
@@ -45,7 +46,7 @@ bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, in
     shares[i].next = groups * i / threads;
     shares[i].end = groups * (i + 1) / threads;
   }
-  // Whoever takes a group, it is under the caller's `set_flush_denormal`.
+  // Every thread takes on the caller's floating-point environment, for `set_flush_denormal`.
   std::fenv_t callers;
   std::fegetenv(&callers);
   auto work = [&](int64_t own) {
@@ -60,8 +61,8 @@ bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, in
     }
     std::fesetenv(&before);
   };
-  // at::parallel_for, as compiled into torch. Ours would need OpenMP, and on a Mac would bind to
-  // whichever copy of it the process loaded first.
+  // This is at::parallel_for as compiled into torch. Compiling that template here would need
+  // OpenMP, and on a Mac would bind to whichever copy of OpenMP the process loaded first.
   const auto call = [](int64_t own, int64_t, void* f) { (*static_cast<decltype(work)*>(f))(own); };
   return torch_parallel_for(0, threads, 1, call, &work) == AOTI_TORCH_SUCCESS;
 }

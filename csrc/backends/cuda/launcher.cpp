@@ -58,7 +58,7 @@ void check(int status, std::string_view subject) {
   TORCH_CHECK(false, "torch_metaltile: CUDA failed on ", subject, ": ", reason);
 }
 
-// Makes a context current for a while. The caller may have one of its own, or none at all.
+// Makes a CUDA context current in a scope. The caller may have one of its own, or none at all.
 class InContext {
  public:
   explicit InContext(void* context) {
@@ -77,7 +77,8 @@ class InContext {
   bool pushed_;
 };
 
-// Allows loading and allocating for a while: a first use may come while a graph is being captured.
+// Allows loading and allocating in a scope, even while a CUDA graph is being captured, since a
+// kernel's first use may come then.
 class DespiteCapture {
  public:
   DespiteCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
@@ -88,7 +89,7 @@ class DespiteCapture {
   int mode_ = CAPTURE_MODE_RELAXED;
 };
 
-// Pinned host memory, which every GPU reaches at the host's own address.
+// Allocates the error report in pinned host memory, which every GPU reaches at the host's address.
 Report* new_report() {
   const DespiteCapture allowed;
   void* memory = nullptr;

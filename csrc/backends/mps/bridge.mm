@@ -1,4 +1,5 @@
-// Compiled without ARC, as torch is.
+// The Objective-C calls of the MPS backend. Compiled without automatic reference counting, as torch
+// is.
 #include "backends/mps/bridge.h"
 
 #include <ATen/mps/MPSStream.h>
@@ -27,7 +28,7 @@ MTLCompileOptions* new_options() {
   return options;
 }
 
-// A command buffer has a handler for each of our launches in it.
+// Reports a failed command buffer once, though it calls this for each of our launches in it.
 void on_completion(id<MTLCommandBuffer> buffer) {
   NSError* error = [buffer error];
   if (!error) return;
@@ -63,7 +64,8 @@ void bind(unsigned slot, SharedBuffer shared) {
   [encoder setBuffer:(id<MTLBuffer>)shared.buffer offset:0 atIndex:slot];
 }
 
-// Not through MPSStream::addCompletedHandler, which would wait for the block that we are in.
+// Not through MPSStream::addCompletedHandler, which would deadlock: it waits for the stream's
+// queue, on which the caller's command block is running.
 void watch_command_buffer() {
   MPSCommandBuffer* buffer = at::mps::getCurrentMPSStream()->commandBuffer();
   [buffer addCompletedHandler:^(id<MTLCommandBuffer> completed) {

@@ -9,7 +9,8 @@ namespace {
 
 constexpr uint32_t SIMD_WIDTH = 32;
 
-// The GPU idles until a commit, and its watchdog times whole command buffers.
+// The command buffer is committed after this many launches or elements of work: the GPU idles until
+// a commit, and its watchdog limits the time of a whole command buffer.
 constexpr uint32_t LAUNCHES_IN_A_COMMIT = 32;
 constexpr uint64_t WORK_IN_A_COMMIT = uint64_t(1) << 28;
 
@@ -48,7 +49,7 @@ class MpsBackend : public Backend {
     for (size_t i = 0; i < dispatch.buffers.size(); ++i) {
       if (!has_buffer(dispatch.buffers[i]) || !std::isupper(dispatch.variant.buffers[i])) continue;
       stand_in = &dispatch.buffers[i];
-      // Gives a copy-on-write tensor its own memory, which may not happen inside the block.
+      // Gives a copy-on-write tensor its own memory now, since the command block below may not.
       stand_in->storage().mutable_data();
     }
     if (!stand_in) return;
