@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .ops import as_dtype
+from .ops import DEVICES, FLOATS, as_dtype
 from .ops.gate import gelu_mul, silu_mul
 from .ops.loss import Reduction, cross_entropy, linear_cross_entropy
 from .ops.norm import rms_norm
@@ -15,12 +15,10 @@ from .ops.unary import Approximate
 
 __all__ = ["CrossEntropyLoss", "GeGLU", "LinearCrossEntropyLoss", "RMSNorm", "SwiGLU"]
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_DEVICES = ("cpu", "cuda", "mps")
 # The devices on which autocast runs torch's RMS norm in float32.
 _WIDENS_NORM = tuple(
     device
-    for device in _DEVICES
+    for device in DEVICES
     if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device.upper()}")
 )
 
@@ -28,8 +26,8 @@ _WIDENS_NORM = tuple(
 def _suits_our_ops(tensor: Tensor) -> bool:
     """Our ops take plain, dense tensors, and have no rules for `torch.func` or forward mode."""
     return (
-        tensor.dtype in _FLOATS
-        and tensor.device.type in _DEVICES
+        tensor.dtype in FLOATS
+        and tensor.device.type in DEVICES
         and tensor.layout == torch.strided
         and not tensor.is_nested
         and not hasattr(type(tensor), "__tensor_flatten__")  # a wrapper, such as DTensor

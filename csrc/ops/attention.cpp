@@ -1,5 +1,6 @@
 // Attention and exclusive self-attention, by our kernels or through torch's. Which of the two a
 // call takes is decided in torch_metaltile/tuning/choices.py.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -244,7 +245,7 @@ bool suits_torch(const Tensor& t) {
 // Torch's kernels scale after masking, so that a scale that is not positive makes NaNs, and on MPS
 // they have kept the scale of an earlier call. Such a scale goes into q.
 void move_scale_into_q(Inputs& in) {
-  if (!in.scale || (*in.scale > 0 && !in.q.is_mps())) return;
+  if (!in.scale || (float(*in.scale) > 0 && !in.q.is_mps())) return;
   const double width = in.q.sym_size(3).guard_int(__FILE__, __LINE__);
   const float factor = *in.scale * std::sqrt(width);
   in.scale.reset();
@@ -280,6 +281,18 @@ Tensor prepare_mask(Inputs& in) {
   return unattended;
 }
 
+// Torch's fused kernels keep a row's largest score and the logarithm of its sum as one float. In a
+// row of large mask terms, such as -1e9, that loses the sum, and the gradients come out too large.
+// Only on a CPU can the mask's values be read without waiting; elsewhere any such mask may do so.
+bool spoils_fused_gradient(const Tensor& mask) {
+  constexpr double HARMLESS = 16;
+  if (!mask.is_floating_point()) return false;
+  if (!mask.is_cpu() || at::isTensorSubclassLike(mask)) return true;
+  if (mask.numel() == 0) return false;
+  const Tensor largest = unexpanded(mask.detach()).amax(-1);
+  return largest.abs().gt(HARMLESS).logical_and(largest.isfinite()).any().item<bool>();
+}
+
 Tensor torch_route(Inputs in) {
   if (in.q.sym_numel() == 0 || in.k.sym_numel() == 0)
     return zeros_from({in.q, in.k, in.v, in.mask}, in.q.sym_sizes());
@@ -297,10 +310,8 @@ Tensor torch_route(Inputs in) {
   if (repeat)
     for (Tensor* t : {&in.k, &in.v}) *t = t->repeat_interleave_symint(sharing, 1);
 
-  // Torch's fused kernels keep a row's largest score and the logarithm of its sum as one float. In
-  // a row of large terms, such as -1e9, that loses the sum, and the gradients come out too large.
-  const bool unfused = in.mask.defined() && in.mask.is_floating_point() &&
-      (in.needs_gradient() || in.mask_needs_gradient());
+  const bool unfused = in.mask.defined() && (in.needs_gradient() || in.mask_needs_gradient()) &&
+      spoils_fused_gradient(in.mask);
   const bool grouped = sharing > 1 && !repeat;
   Recording::add("aten::scaled_dot_product_attention", in.q.device());
   const Tensor y = unfused ? std::get<0>(at::_scaled_dot_product_attention_math(
@@ -375,6 +386,7 @@ Tensor xsa(const Tensor& q, const Tensor& k, const Tensor& v, double eps, bool c
 TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
   library.def("widest_head", []() -> int64_t { return WIDEST_HEAD; });
   library.def("mps_has_efficient_attention", mps_has_efficient_attention);
+  library.def("spoils_fused_gradient", spoils_fused_gradient);
   library.def("auto_route(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal) -> str");
 }
 

@@ -12,8 +12,8 @@ from filelock import FileLock
 
 from torch_metaltile._native import catalogue
 
-from .environments import Environment
 from ..helpers import ROOT, python, run
+from .environments import Environment
 
 pytestmark = pytest.mark.slow
 

@@ -71,9 +71,20 @@ def test_a_row_of_large_terms_has_the_same_gradients_on_every_route(route, devic
     torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize(("fill", "fused"), [(0.0, False), (-torch.inf, False), (-1e4, True)])
+def test_on_a_cpu_only_a_row_of_large_terms_keeps_training_from_torchs_kernel(fill, fused):
+    inputs, mask = heads("cpu", 8), torch.zeros(8, 8)
+    mask[:, 5:], mask[3] = -1e9, fill
+    with mt.record_launches() as launches:
+        got = with_gradients(mt.attention(*inputs, mask), inputs)
+    assert any(launch.kernel.startswith("attention") for launch in launches) == fused
+    expected = with_gradients(mt.attention(*inputs, mask, route="fused"), inputs)
+    torch.testing.assert_close(got, expected)
+
+
 @routes
 @pytest.mark.parametrize("name", ["attention", "xsa"])
-@pytest.mark.parametrize("scale", [-0.2, 0.0])
+@pytest.mark.parametrize("scale", [-0.2, 0.0, 1e-50])
 def test_a_scale_that_is_not_positive(route, name, scale, device):
     case = typical(entries()[name]).changed(
         route=route, scale=scale, is_causal=True, T="float32", attn_mask=False

@@ -296,6 +296,15 @@ def test_gradients_for_each_sample():
     assert torch.equal(gradients(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_traces_the_original():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8)), torch.randn(3, 8)
+    expected = model(x)
+    mt.patch(model)
+    traced = torch.jit.trace(model, x[:2])
+    assert torch.equal(traced(x), expected) and "metaltile" not in str(traced.inlined_graph)
+
+
 def test_a_model_with_a_vision_tower():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.Gemma3Config(

@@ -16,8 +16,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_or_false
 from torch.multiprocessing.reductions import StorageWeakRef
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-DEVICES = ("cpu", "cuda", "mps")
+from ..ops import DEVICES, FLOATS
 
 # Nodes, numbers and tuples: which is which depends on the kind of call.
 Operands = tuple[Any, ...]

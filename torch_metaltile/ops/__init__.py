@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# What every op takes.
+DEVICES = ("cpu", "cuda", "mps")
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def as_dtype(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """`x.to(dtype)` for references: float64 stays as it is."""

@@ -73,11 +73,18 @@ def _mask_would_grow(mask: Tensor, causal: bool) -> bool:
     return not by_key or strides[0] == strides[1]
 
 
+def _needs_unfused(mask: Tensor, causal: bool) -> bool:
+    """Whether torch's fused attention may have a wrong gradient: for a row of large mask terms."""
+    if causal or torch.compiler.is_compiling() or type(mask) is not Tensor:
+        return mask.is_floating_point()  # the rows that count cannot be read here
+    return torch.ops.metaltile_host.spoils_fused_gradient(mask)
+
+
 def _torch_is_linear(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
     """Whether the memory of the torch route is linear in the tokens."""
     training = _training(q, k, v)
-    if training and mask is not None and mask.is_floating_point():
-        return False  # only torch's unfused attention has the right gradient for every such mask
+    if training and mask is not None and _needs_unfused(mask, causal):
+        return False
     if training and q.is_mps and not MPS_HAS_EFFICIENT_ATTENTION:
         return False  # all the scores are kept until the backward pass
     if (

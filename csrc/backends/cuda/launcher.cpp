@@ -58,14 +58,15 @@ void check(int status, std::string_view subject) {
   TORCH_CHECK(false, "torch_metaltile: CUDA failed on ", subject, ": ", reason);
 }
 
-// Makes a CUDA context current in a scope. The caller may have one of its own, or none at all.
+// Makes a CUDA context current in a scope, and then restores the caller's own. A thread that had
+// none, as autograd's may, keeps this one: cuBLAS would otherwise warn, and then set it.
 class InContext {
  public:
   explicit InContext(void* context) {
     void* current = nullptr;
     check(driver().cuCtxGetCurrent(&current), "the context");
-    pushed_ = current != context;
-    if (pushed_) check(driver().cuCtxPushCurrent_v2(context), "the context");
+    pushed_ = current && current != context;
+    if (current != context) check(driver().cuCtxPushCurrent_v2(context), "the context");
   }
   InContext(const InContext&) = delete;
   ~InContext() {

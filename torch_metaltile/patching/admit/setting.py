@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-DEVICES = ("cpu", "cuda", "mps")
+from ...ops import DEVICES
 
 
 class Setting(NamedTuple):

@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ... import machine, timing
+from ...ops import DEVICES
 from ...ops.unary import neg
 from ..read.code import Code, code_of
 from .draw import Draw, fill
-from .setting import DEVICES, Setting
+from .setting import Setting
 from .specimens import Arguments, Specimen
 
 # The relative RMS difference allowed. In 16 bits it is six epsilons, since the original rounds

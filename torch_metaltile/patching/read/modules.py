@@ -17,9 +17,10 @@ _LORA = "peft.tuners.lora.layer"
 
 
 def all_must_be_called() -> bool:
-    """Whether no module may be skipped: under `torch.func`, a function mode or a global hook."""
+    """Whether `torch.func`, `jit.trace`, a function mode or a global hook has to see every call."""
     return bool(
         torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks

@@ -1,4 +1,4 @@
-"""The attention block."""
+"""Runs an attention block on the fused ops."""
 
 from typing import cast
 
@@ -19,7 +19,7 @@ _EXTRAS = ("softcap", "position_bias", "s_aux")
 
 
 def is_usual_call(cache_name: str, x: Tensor, given: Arguments) -> bool:
-    """Not one without positions, or with the cache under its other name."""
+    """Whether the call has 3-D input and position embeddings, and names its cache as expected."""
     rotation = given.get("position_embeddings")
     return (
         x.dim() == 3
@@ -119,7 +119,7 @@ class AttentionRoute(Route[Heads]):
     def run(
         self, module: nn.Module, block: Heads, x: Tensor, given: Arguments
     ) -> tuple[Tensor, Tensor | None]:
-        # Not kept in variables here, so that q and k are freed once they are rotated.
+        # The projections are passed directly, so that q and k are freed once rotated.
         y, weights = between_projections(
             module,
             block,

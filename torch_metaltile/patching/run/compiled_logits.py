@@ -1,6 +1,7 @@
 """Deferred logits under torch.compile, whose graphs cannot return a tensor without values.
 
-The graph returns their recipe, in an output that makes `Logits` of it when asked for them.
+The graph returns a `Placeholder` with what is needed to compute them, and the output turns it into
+`Logits` when they are read.
 """
 
 from typing import NoReturn
@@ -16,12 +17,12 @@ _BY_NAME = "under torch.compile that must be by name or index, as `output.logits
 
 
 class Placeholder:
-    """It refuses to be used: what is no tensor would lose its gradient in an autograd function."""
+    """Using it as a tensor raises, since an autograd function would silently drop its gradient."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.resolved: Tensor | None = None
-        # With `float`, this is what accelerate asks of every output.
+        # Accelerate reads `dtype`, and calls `float`, on every output.
         self.dtype = recipe.dtypes[-1]
 
     def float(self) -> "Placeholder":

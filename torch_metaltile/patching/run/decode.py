@@ -1,4 +1,7 @@
-"""The two halves of a layer on the linear ops, which take in the norm and the residual add."""
+"""Runs a decoder layer's two halves, attention and feed-forward, on the linear ops.
+
+Those ops fuse the norm before a half and the residual add after it.
+"""
 
 from typing import NamedTuple
 

@@ -88,7 +88,7 @@ class MLPRoute(Route[Activation]):
 
     def run(self, module: nn.Module, block: Activation, x: Tensor, given: Arguments) -> Tensor:
         gate, up = part(module, "gate_proj")(x), part(module, "up_proj")(x)
-        # A compiler decides for itself what to keep.
+        # torch.compile chooses for itself what to save for backward, so `_Down` is for eager.
         training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         weight = _trained_down_weight(module) if training else None
         if weight is None or (gate.shape, gate.dtype) != (up.shape, up.dtype) or x.numel() == 0:

@@ -63,7 +63,7 @@ def _loss(
 
 
 class _SmallHead(nn.Module):
-    """A specimen: a head, and with labels transformers' loss of its logits, as a mean and a sum."""
+    """A small head for trials. With labels it gives transformers' loss, as a mean and a sum."""
 
     def __init__(self, width: int, bias: bool) -> None:
         super().__init__()
@@ -227,7 +227,7 @@ class _Call:
 
 
 class _Model:
-    """The model, as its own forward sees it."""
+    """Passed as `self` to the original forward: the model, with our head and loss."""
 
     _call: _Call
 

@@ -1,4 +1,4 @@
-"""The decoder layer."""
+"""Runs a decoder layer on the fused ops."""
 
 from typing import NamedTuple, cast
 
@@ -44,7 +44,7 @@ def _run(
     first: AttentionHalf | None = None,
     second: FeedForwardHalf | None = None,
 ) -> Tensor:
-    """A half that is given runs on the linear ops, and one that is not calls its modules."""
+    """Each half, `first` and `second`, runs on the linear ops if given, or else on its modules."""
     # What has yet to be added to `x`.
     branch: Tensor | None = None
     if first is None:

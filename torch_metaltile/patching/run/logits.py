@@ -23,7 +23,7 @@ class Unavailable(RuntimeError):
 
 
 def fingerprint(rows: Tensor) -> Tensor:
-    """A fused optimizer, or a write to `.data`, changes a weight and leaves its `_version`.
+    """A checksum of a weight. A fused optimizer, or a write to `.data`, leaves its `_version`.
 
     The sum of a row's bits shows a change to any one element. It wraps, and so can miss a scaling
     of them all, which the first column shows.
@@ -56,9 +56,11 @@ class Recipe(NamedTuple):
 
 @dataclass
 class Tap:
-    """Whether someone wants to see the loss's gradient pass through the logits, and may."""
+    """Whether the loss's gradient is to pass through the logits."""
 
+    # False under torch.compile, where the loss is part of the graph.
     possible: bool = True
+    # Set by a hook on the logits, or by `retain_grad`.
     wanted: bool = False
 
 

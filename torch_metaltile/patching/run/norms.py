@@ -1,4 +1,4 @@
-"""The norms."""
+"""Runs the norms on the fused ops."""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,4 @@
-"""A route: one way to fuse one kind of module."""
+"""The base class of routes. A route is one way to run one kind of module on the fused ops."""
 
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -38,6 +38,7 @@ class Route(Generic[Block]):
     fuses: str
     # Which calls it is for, if not all.
     when = ""
+    # Builds the small module on which this route is compared with the original.
     specimen: Specimen
 
     def read(self, module: nn.Module, code: Code) -> Block:
@@ -70,9 +71,11 @@ class Route(Generic[Block]):
         return self.run(module, block, x, given) if admitted else None
 
     def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object:
+        """The fused forward, as a trial calls it."""
         return self.run(module, self.read(module, own_code(module, "it")), x, given)
 
     def rivals(self, module: nn.Module, draw: Draw) -> Rivals | None:
+        """This route and torch's way on the real weights, to be timed; None if not needed."""
         return None
 
 
@@ -87,12 +90,12 @@ def is_prompt(x: Tensor) -> bool:
 
 
 def decode_setting(module: nn.Module, x: Tensor, setting: Setting) -> Setting | None:
-    """None unless our linear ops are for this call. For a few tokens it has their count."""
+    """The setting in which our linear ops would run this call, or None if they should not."""
     if setting.gradients or setting.autocast is not None or x.numel() == 0:
         return None
     if is_prompt(x):
-        # On many CPUs they take a 16-bit prompt several times as fast as torch does.
+        # On many CPUs our linear ops run a 16-bit prompt several times as fast as torch.
         return setting if x.is_cpu and x.dtype.itemsize == 2 and not module.training else None
-    # A compiler's count may be a symbol.
+    # Under torch.compile the count may be symbolic, so the verdict for one token serves.
     tokens = 1 if torch.compiler.is_compiling() else x.numel() // x.shape[-1]
     return Setting(setting.device, setting.dtype, setting.weight_dtype, None, False, tokens)

@@ -13,7 +13,7 @@ from .route import Routes
 
 
 def routes_of(module: nn.Module) -> Routes:
-    """None, for a module that has nothing to fuse or whose architecture is not admitted."""
+    """Empty for a module that has nothing to fuse, or whose architecture is not admitted."""
     stock = stock_class(type(module))
     if stock is nn.RMSNorm:
         return (TorchNormRoute(),)
