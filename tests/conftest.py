@@ -14,6 +14,11 @@ from . import virtual_mps
 if virtual_mps.MARKER in os.environ:
     virtual_mps.install()
 
+# cuBLAS may add up a long, thin product in 16 bits. The bounds come from a CPU's eager, which never
+# does, so they would measure that setting of torch's and not our ops.
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
 # A run of this many tests uses most of the kernels of any family that it touches.
 MANY_TESTS = 100
 

@@ -242,6 +242,10 @@ bool suits_torch(const Tensor& t) {
       std::all_of(strides.begin(), strides.end() - 1, is_aligned);
 }
 
+Tensor for_torch(const Tensor& t) {
+  return suits_torch(t) ? t : t.clone(at::MemoryFormat::Contiguous);
+}
+
 // Torch's kernels scale after masking, so that a scale that is not positive makes NaNs, and on MPS
 // they have kept the scale of an earlier call. Such a scale goes into q.
 void move_scale_into_q(Inputs& in) {
@@ -301,9 +305,7 @@ Tensor torch_route(Inputs in) {
   if (in.q.is_mps() && in.causal && !in.mask.defined() && !mps_has_efficient_attention())
     in.mask = in.q.new_ones({1}, at::kBool);
   const Tensor unattended = in.mask.defined() ? prepare_mask(in) : Tensor();
-  for (Tensor* t : {&in.q, &in.k, &in.v}) {
-    if (!suits_torch(*t)) *t = t->clone(at::MemoryFormat::Contiguous);
-  }
+  for (Tensor* t : {&in.q, &in.k, &in.v}) *t = for_torch(*t);
   const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
   const bool repeat =
       sharing > 1 && in.q.is_cuda() && (in.mask.defined() || in.q.scalar_type() == at::kFloat);
@@ -318,6 +320,8 @@ Tensor torch_route(Inputs in) {
                                  in.q, in.k, in.v, in.mask, 0.0, false, {}, in.scale, grouped))
                            : at::scaled_dot_product_attention(in.q, in.k, in.v, in.optional_mask(),
                                                               0.0, in.causal, in.scale, grouped);
+  if (y.is_cuda() && y.requires_grad() && !at::isTensorSubclassLike(y))
+    y.register_hook([](const Tensor& grad) { return grad.defined() ? for_torch(grad) : grad; });
   return unattended.defined() ? y.masked_fill(unattended, 0) : y;
 }
 

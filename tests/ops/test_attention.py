@@ -213,6 +213,14 @@ def test_what_only_torchs_route_can_do(device):
     assert torch.autograd.grad(mt.attention(*heads(device), mask).sum(), mask)[0].ne(0).any()
 
 
+def test_torchs_route_takes_a_misaligned_gradient(device):
+    inputs = [torch.randn(2, 4, 70, 64).bfloat16().to(device).requires_grad_() for _ in "qkv"]
+    y = mt.attention(*inputs, route="torch")
+    grad = torch.randn(y.numel() + 1).to(y)[1:].view(y.shape)
+    got = torch.autograd.grad(y, inputs, grad, retain_graph=True)
+    torch.testing.assert_close(got, torch.autograd.grad(y, inputs, grad.clone()))
+
+
 def test_a_learnt_mask_over_one_key(device):
     q, k, v = heads(device)
     mask = torch.zeros(20, 1, device=device, requires_grad=True)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TypeVar
 
+import torch
+
 F = TypeVar("F", bound=Callable[..., object])
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -18,6 +20,12 @@ def run_while_tracing(function: F) -> F:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """Torch's, which its 2.11 tracer would take to be true under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def guarded_result(function: Callable[[Argument], Result], argument: Argument) -> Result:

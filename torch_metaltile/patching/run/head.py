@@ -23,6 +23,7 @@ from ..admit.trial import Rivals
 from ..read.blocks import Projection, Refusal
 from ..read.code import Code, author_of, code_of
 from ..read.leaves import matrix, projection
+from ..tracing import is_exporting
 from .compiled_logits import Placeholder, resolving
 from .logits import Logits, Recipe, deferred, fingerprint, tied_to
 from .route import WHEN_DECODING, Patch, Route, decode_setting, part
@@ -170,7 +171,7 @@ def _may_withhold(patch: Patch, model: LanguageModel, given: Arguments) -> bool:
         return False
     as_dict = given.get("return_dict")
     as_dict = model.config.return_dict if as_dict is None else as_dict
-    return bool(as_dict) and not torch.compiler.is_exporting()
+    return bool(as_dict) and not is_exporting()
 
 
 class _Call:
