@@ -38,6 +38,13 @@ class PythonCatalogue : public Catalogue {
     return call<std::string>("mps_source", variant, aligned);
   }
 
+  void wait_for_mps(const Variant& variant, const std::function<void()>& compile) override {
+    ask(variant, [&](const py::object& found) {
+      const py::cpp_function unlocked([&] { compile(); }, py::call_guard<py::gil_scoped_release>());
+      catalogue_.attr("wait_for_mps")(found, unlocked);
+    });
+  }
+
  private:
   template <typename Result, typename... Args>
   Result call(const char* method, const Variant& variant, Args... args) {

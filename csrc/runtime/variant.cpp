@@ -37,14 +37,18 @@ const Variant& variant_of(std::string_view kernel, std::span<const std::string_v
   thread_local std::unordered_map<std::string_view, const Variant*> seen;
   if (const auto found = seen.find(key); found != seen.end()) return *found->second;
 
-  auto described = std::make_unique<Variant>();
-  described->kernel = kernel;
-  described->arguments = std::vector<std::string>(arguments.begin(), arguments.end());
-  catalogue().describe(*described);
-  std::lock_guard lock(variants_mutex);
-  const auto& [kept_key, kept] =
-      *variants.try_emplace(std::string(key), std::move(described)).first;
-  return *(seen[kept_key] = kept.get());
+  std::unique_lock lock(variants_mutex);
+  auto kept = variants.find(std::string(key));
+  if (kept == variants.end()) {
+    lock.unlock();
+    auto described = std::make_unique<Variant>();
+    described->kernel = kernel;
+    described->arguments = std::vector<std::string>(arguments.begin(), arguments.end());
+    catalogue().describe(*described);
+    lock.lock();
+    kept = variants.try_emplace(std::string(key), std::move(described)).first;
+  }
+  return *(seen[kept->first] = kept->second.get());
 }
 
 } // namespace metaltile

@@ -2,6 +2,7 @@
 #pragma once
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <span>
@@ -42,6 +43,8 @@ class Catalogue {
   // A cubin, or PTX, for a compute capability such as 90.
   virtual std::string cuda_code(const Variant& variant, bool aligned, int capability) = 0;
   virtual std::string mps_source(const Variant& variant, bool aligned) = 0;
+  // Runs `compile`, and tells the user if that takes long.
+  virtual void wait_for_mps(const Variant& variant, const std::function<void()>& compile) = 0;
 };
 
 void set_catalogue(Catalogue* catalogue);

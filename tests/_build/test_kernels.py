@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from torch_metaltile._build import cache, cpu, recipe, toolchain
+from torch_metaltile._build import binaries, cache, cpu, recipe, toolchain
 from torch_metaltile._build.catalogue import Catalogue
 from torch_metaltile._build.kernels import Source
 from torch_metaltile._native import CompilerError, catalogue
@@ -139,6 +139,38 @@ def test_a_damaged_entry_is_compiled_again(root, compiler, files, damage):
     assert (result(root), result(root), compiler.runs()) == (11, 11, 2)
 
 
+def test_intact_code_that_does_not_load_is_compiled_again(root, compiler):
+    foreign = 'for last; do :; done; echo "for another system" >"$last"; exit'
+    compiler(foreign)
+    with pytest.raises(CompilerError, match=r"its code does not load: .*\.so"):
+        result(root)
+    compiler()
+    runs = compiler.runs()
+    assert (result(root), result(root), compiler.runs()) == (11, 11, runs + 1)
+
+
+def test_options_in_cxx_reach_no_other_machine(root, compiler, monkeypatch):
+    text = TEXT.replace("  *y = p + N;", "#ifndef __FAST_MATH__\n  *y = p + N;\n#endif")
+    plain, name = os.environ["CXX"], recipe.binary_name(ROOT, recipe.Target.running())
+    monkeypatch.setenv("CXX", f"{plain} -ffast-math -mtune=generic")
+    assert result(root, text) == 11 and recipe.binary_name(ROOT, recipe.Target.running()) != name
+    monkeypatch.setenv("CXX", plain)
+    assert (result(root, text), compiler.runs()) == (11, 2)
+
+
+def test_processes_that_come_together_compile_once(root, compiler):
+    compiler("sleep 1.5")
+    script = "import torch, torch_metaltile as mt; assert mt.neg(torch.ones(1)).item() == -1"
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: python("-c", script, env={"METALTILE_CACHE": root}), range(3)))
+    assert compiler.runs() == 1
+
+
+def test_a_slow_compile_for_metal_says_so(capsys):
+    catalogue.wait_for_mps(source().variants[0], lambda: time.sleep(1.5))
+    assert "compiling add_float_1 for Metal" in capsys.readouterr().err
+
+
 def test_an_interrupted_compile_leaves_nothing(root, compiler):
     compiler('for last; do :; done; echo half >"$last"; kill -KILL $$')
     with pytest.raises(CompilerError, match="failed"):
@@ -183,16 +215,27 @@ def test_old_builds_go(root):
         return made
 
     edits = [shelf("edited", i, 20 - i) for i in range(cache.KEPT_OF_A_KIND)]
-    other, forgotten = shelf("other", 0, 80), shelf("forgotten", 0, 100)
+    other, only = shelf("other", 0, 80), shelf("for another processor", 0, 100)
+    forgotten = shelf("other", 1, 100)
     (root / "a user's file").touch()
     os.utime(root / "a user's file", (0, 0))
     assert edits[0].find("entry")  # which counts as a use
     shelf("edited", "again", 0)
-    assert [each for each in (*edits, other, forgotten) if not each.folder.exists()] == [
+    assert [each for each in (*edits, other, only, forgotten) if not each.folder.exists()] == [
         edits[1],
         forgotten,
     ]
     assert (root / "a user's file").exists()
+
+
+def test_old_extensions_go(tmp_path):
+    count = cache.KEPT_OF_A_KIND
+    old = [tmp_path / f"_C-torch2.{i}-x-{'0' * 16}-{'0' * 8}.so" for i in range(count + 1)]
+    for age, path in enumerate(old):
+        path.touch()
+        os.utime(path, (0, time.time() - age))
+    cache.prune(tmp_path, binaries.BINARY_NAME)
+    assert [path.exists() for path in old] == [True] * count + [False]
 
 
 def test_the_extension_does_not_depend_on_the_kernels(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_metaltile as mt
+from torch_metaltile._native import CompilerError
 from torch_metaltile.cli import tune
 from torch_metaltile.tuning import choices, store
 
@@ -62,6 +63,15 @@ def test_wrong_and_failing_candidates_are_dropped(monkeypatch, capsys):
     stored = store.load("cpu")
     assert len(stored) == 8
     assert {route for winner in stored.values() for route in winner.values()} == {"fused-2-128"}
+
+
+def test_a_missing_compiler_is_no_reason_to_drop_a_candidate(monkeypatch):
+    def uncompiled(*_):
+        raise CompilerError("no C++ compiler")
+
+    monkeypatch.setattr(tune, "_check", uncompiled)
+    with pytest.raises(CompilerError):
+        tune.contest("cpu", "float32", 64, 64, False, False)
 
 
 def test_a_contest_times_every_candidate(device):

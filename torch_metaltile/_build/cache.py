@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from .files import replacing
 
 # `prune` removes a build once this many of its kind were used after it, or after so long unused.
+# The latest of a kind always stays: it may have been built for a machine that has no compiler.
 KEPT_OF_A_KIND = 8
 KEPT_SECONDS = 90 * 24 * 3600
 
@@ -40,12 +41,12 @@ def say(message: str) -> None:
 def announced(message: str) -> Iterator[None]:
     """Says the message if the block takes over a second."""
     timer = threading.Timer(1, say, [message])
-    timer.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
+            timer.start()
+            stack.callback(timer.join)
+            stack.callback(timer.cancel)
         yield
-    finally:
-        timer.cancel()
-        timer.join()
 
 
 @contextlib.contextmanager
@@ -78,17 +79,17 @@ def prune(folder: Path, name: re.Pattern[str]) -> None:
 
     A build is whatever matches `name`. Those with the same group `kind` are versions of one thing.
     """
-    with contextlib.suppress(OSError):
-        builds = [
-            (path.stat().st_mtime, path, match["kind"])
-            for path in folder.iterdir()
-            if (match := name.fullmatch(path.name))
-        ]
-        newer: Counter[str] = Counter()
-        for used, path, kind in sorted(builds, reverse=True):
-            if newer[kind] >= KEPT_OF_A_KIND or time.time() - used > KEPT_SECONDS:
+    builds = []
+    for path in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            if match := name.fullmatch(path.name):
+                builds.append((path.stat().st_mtime, path, match["kind"]))
+    newer: Counter[str] = Counter()
+    for used, path, kind in sorted(builds, reverse=True):
+        if newer[kind] >= (1 if time.time() - used > KEPT_SECONDS else KEPT_OF_A_KIND):
+            with contextlib.suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-            newer[kind] += 1
+        newer[kind] += 1
 
 
 @dataclass(frozen=True, order=True)

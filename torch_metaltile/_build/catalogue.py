@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from . import codegen, nvrtc
+from .cache import announced
 from .cpu import CpuCompiler
 from .kernels import Source, Variant, headers_in
 
@@ -78,6 +79,10 @@ class Catalogue:
 
     def mps_source(self, variant: Variant, aligned: bool) -> str:
         return codegen.mps_text(variant.source, [variant], aligned)
+
+    def wait_for_mps(self, variant: Variant, compile_it: Callable[[], None]) -> None:
+        with announced(f"compiling {variant.name} for Metal"):
+            compile_it()
 
     def prepare_cpu_for(self, calls: Iterable[Callable[[], object]]) -> None:
         """Compiles together the CPU kernels that these calls need, which is much quicker.

@@ -31,7 +31,7 @@ INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "aarch64": {"NEON": ("-march=armv8-a", "-O2", "-DREAL_WIDTH=4")},
     "arm64": {"NEON": ("-O2", "-DREAL_WIDTH=4")},
 }
-FLAGS = ("-std=c++20", "-fPIC", "-ffp-contract=off", "-fno-math-errno")
+FLAGS = ("-std=c++20", "-fPIC", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno")
 QUIET = ("-Wno-attributes", "-Wno-psabi")
 LINK = {"Darwin": ("-dynamiclib", *toolchain.MAC_FLAGS), "Linux": ("-shared", "-nostdlib")}
 
@@ -39,20 +39,24 @@ LINK = {"Darwin": ("-dynamiclib", *toolchain.MAC_FLAGS), "Linux": ("-shared", "-
 # but a long unit would leave cores idle.
 MOST_IN_A_UNIT = 64
 
+# What ctypes raises for a library that does not load, and for a missing entry point.
+LOAD_ERRORS = (OSError, AttributeError)
+
 
 def flags(instruction_set: str, system: str, machine: str) -> list[str]:
     return [*FLAGS, *QUIET, *INSTRUCTION_SETS[machine][instruction_set], *LINK[system]]
 
 
 def _address(library: Path, variant: Variant) -> int:
-    """The variant's entry point, or 0 if the library cannot be loaded.
+    """The variant's entry point. A library is never unloaded, so it outlives its file."""
+    return ctypes.cast(ctypes.CDLL(str(library))[variant.name], ctypes.c_void_p).value or 0
 
-    A library is never unloaded, so the address stays valid even if its file is deleted.
-    """
-    try:
-        return ctypes.cast(ctypes.CDLL(str(library))[variant.name], ctypes.c_void_p).value or 0
-    except (OSError, AttributeError):
-        return 0
+
+def _address_in(code: bytes, variant: Variant) -> int:
+    with tempfile.TemporaryDirectory(prefix="metaltile-") as folder:
+        library = Path(folder, f"{digest(code)}.so")
+        library.write_bytes(code)
+        return _address(library, variant)
 
 
 @cache
@@ -73,7 +77,8 @@ class CpuCompiler:
     def _shelf(self, source: Source) -> Shelf:
         # The compiler is not in the key, so that a cache still serves where there is no compiler.
         if source not in self._shelves:
-            key = (*self._platform, *self._flags, codegen.cpu_text(source, ()))
+            options = *toolchain.machine_options(), *self._flags
+            key = (*self._platform, *options, codegen.cpu_text(source, ()))
             kind = f"{source.name}-{self.instruction_set}"
             self._shelves[source] = Shelf.under(self.root, kind, *key)
         return self._shelves[source]
@@ -88,21 +93,17 @@ class CpuCompiler:
         if not (found := self.find(variant)):
             self.prepare([variant])
             found = self.find(variant)
-        if found and (address := _address(found[0], variant)):
-            return address
+        with contextlib.suppress(*LOAD_ERRORS):
+            if found:
+                return _address(found[0], variant)
         # The cache is full or read-only, or lets nothing run from it, or has just been cleared.
-        code = self._code(variant)
+        with contextlib.suppress(*LOAD_ERRORS):
+            return _address_in(self._code(variant), variant)
+        # Or the code is intact, but another system's compiler made it.
         try:
-            with tempfile.TemporaryDirectory(prefix="metaltile-") as folder:
-                library = Path(folder, f"{digest(code)}.so")
-                library.write_bytes(code)
-                if address := _address(library, variant):
-                    return address
-        except OSError as error:
-            raise CompilerError.of(variant.name, str(error)) from None
-        raise CompilerError.of(
-            variant.name, f"its code loads from neither {self.root} nor {folder}"
-        )
+            return _address_in(self._compile_and_keep([variant]), variant)
+        except LOAD_ERRORS as error:
+            raise CompilerError.of(variant.name, f"its code does not load: {error}") from None
 
     def prepare(self, variants: Iterable[Variant]) -> None:
         """Compiles those that are missing: together where they share a source, and in parallel."""
@@ -137,13 +138,14 @@ class CpuCompiler:
     def _missing(self, variants: Iterable[Variant]) -> list[Variant]:
         return [v for v in dict.fromkeys(variants) if v not in self._unkept and not self.find(v)]
 
-    def _compile_and_keep(self, unit: Sequence[Variant]) -> None:
+    def _compile_and_keep(self, unit: Sequence[Variant]) -> bytes:
         code = self._compile(unit)
         try:
             self._shelf(unit[0].source).store(map(codegen.cpu_entry, unit), code)
         except OSError:
             _say_unkept(self.root)
             self._unkept |= dict.fromkeys(unit, code)
+        return code
 
     def _compile(self, unit: Sequence[Variant]) -> bytes:
         what = unit[0].name if len(unit) == 1 else f"the kernels of {unit[0].source.file}"

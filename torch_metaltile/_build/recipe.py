@@ -7,7 +7,7 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .toolchain import MAC_FLAGS
+from .toolchain import MAC_FLAGS, machine_options
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SOURCE_FOLDERS = ("csrc", "metal")
@@ -74,7 +74,7 @@ def host_files(root: Path) -> list[Path]:
 
 def binary_name(root: Path, target: Target) -> str:
     """A name that changes with all that the binary depends on, so a stale one is never loaded."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(" ".join(machine_options()).encode())
     for file in (*host_files(root), Path(__file__)):
         digest.update(file.name.encode() + b"\0" + file.read_bytes())
     return f"_C-{target.tag}-{digest.hexdigest()[:16]}.so"
@@ -103,7 +103,7 @@ class Recipe:
 
 def common_flags(root: Path, target: Target) -> list[str]:
     include = target.torch_folder / "include"
-    flags = [target.standard, "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"]
+    flags = [target.standard, "-O2", "-fno-fast-math", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"]
     flags += [f"-I{root / 'csrc'}", f"-I{root / 'metal' / 'lib'}"]
     # Torch's folders come first, for the pybind11 that it bundles.
     for folder in (include, include / "torch/csrc/api/include", sysconfig.get_path("include")):
@@ -112,7 +112,10 @@ def common_flags(root: Path, target: Target) -> list[str]:
 
 
 def platform_flags(target: Target) -> list[str]:
-    return list(MAC_FLAGS) if target.system == "Darwin" else []
+    if target.system == "Darwin":
+        return list(MAC_FLAGS)
+    # Overrides -march=native in CXX or in the compiler's defaults, since a cache may be shared.
+    return ["-march=x86-64" if target.machine == "x86_64" else "-march=armv8-a"]
 
 
 def link_flags(target: Target) -> list[str]:

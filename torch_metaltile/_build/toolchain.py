@@ -80,6 +80,15 @@ def compiler() -> list[str]:
     return [os.path.abspath(command[0]) if os.sep in command[0] else command[0], *command[1:]]
 
 
+def machine_options() -> list[str]:
+    """The words of `CXX`, such as -mavx512f, that make code which another processor may not run.
+
+    They belong in the key of whatever is cached. -march does not, since our own flags override it.
+    """
+    words = shlex.split(os.environ.get("CXX", ""))
+    return [word for word in words if word.startswith("-m") and not word.startswith("-march=")]
+
+
 def extension_compiler() -> list[str]:
     """`compiler()`, after a check for Python's headers, which the extension needs too."""
     command = compiler()

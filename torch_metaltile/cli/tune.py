@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from .. import machine
+from .._native import CompilerError
 from ..manifest.calls import Arguments, build, invoke
 from ..manifest.loader import entries
 from ..manifest.model import Case
@@ -72,6 +73,8 @@ def contest(
             _check(small.changed(route=route), device, training)
             call = _call(arguments, route, training)
             call()
+        except CompilerError:
+            raise  # it says nothing about the route, and torch's would be stored as the winner
         except Exception as error:
             print(f"  dropped {route}: {str(error).strip().splitlines()[0]}")
         else:

@@ -85,8 +85,11 @@ class MpsBackend : public Backend {
   MetalKernelFunction& function_of(const Variant& variant, bool aligned) {
     return *functions_.get(variant, aligned, [&] {
       const std::string source = catalogue().mps_source(variant, aligned);
-      std::lock_guard lock(mutex_);
-      auto function = compile(source, variant.name);
+      std::shared_ptr<MetalKernelFunction> function;
+      catalogue().wait_for_mps(variant, [&] {
+        std::lock_guard lock(compiler_mutex_);
+        function = compile(source, variant.name);
+      });
       const uint64_t width = function->getThreadExecutionWidth();
       TORCH_CHECK(width == SIMD_WIDTH, variant.name, " needs Apple silicon's SIMD groups of ",
                   SIMD_WIDTH, ", but this GPU's have ", width, " threads");
@@ -102,7 +105,7 @@ class MpsBackend : public Backend {
     return true;
   }
 
-  std::mutex mutex_;
+  std::mutex mutex_, compiler_mutex_;
   Loaded<std::shared_ptr<MetalKernelFunction>> functions_;
   SharedBuffer report_;
   uint64_t waiting_launches_ = 0;
