@@ -156,6 +156,22 @@ def test_only_a_real_apple_gpu_is_raced(monkeypatch):
         assert not trial.must_be_faster(torch.device("cuda"))
 
 
+FIRST_TRAINING_STEP = """
+import torch, torch_metaltile as mt
+from torch_metaltile._build import cpu
+compile_unit, units = cpu.CpuCompiler._compile, []
+cpu.CpuCompiler._compile = lambda self, unit: units.append(len(unit)) or compile_unit(self, unit)
+norm = torch.nn.Sequential(torch.nn.RMSNorm(64))
+mt.patch(norm)
+norm(torch.ones(3, 64, requires_grad=True)).sum().backward()
+assert len(units) == 1 and units[0] > 1, units
+"""
+
+
+def test_the_kernels_of_a_trial_compile_together(tmp_path):
+    python("-c", FIRST_TRAINING_STEP, env={"METALTILE_CACHE": tmp_path, "MAX_JOBS": "1"})
+
+
 @no_failed_trials
 def test_trials_leave_no_trace(device):
     _, ours = pair("qwen3_next", device)

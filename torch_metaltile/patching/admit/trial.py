@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ... import machine, timing
+from ..._native import catalogue
 from ...ops import DEVICES
 from ...ops.unary import neg
 from ..read.code import Code, code_of
@@ -88,6 +89,9 @@ def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> V
     faster.
     """
     with _apart(setting):
+        if setting.device.type == "cpu":
+            code = code_of(type(real))
+            catalogue.prepare_cpu_for([lambda: _outcome(fusion, fusion.ours, real, code, setting)])
         verdict = Verdict(True, f"agrees to {_compare(fusion, real, setting):.0e}")
         # The real shapes may need other kernels than the specimen's, and decide the speed.
         rivals = fusion.rivals(real, Draw(setting)) if rehearse else None
