@@ -17,12 +17,18 @@ SMALL = catalogue.variant("total_loss", ("int",))
 
 @pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "unaligned"])
-def test_every_variant_compiles(family, aligned):
-    # Hopper for all; Turing, which takes other instructions, for a sample.
-    for capability, some in ((90, family.variants), (75, family.variants[2::13])):
-        code = nvrtc.compiled(some, aligned, capability)
+def test_every_variant_compiles(family, aligned, monkeypatch):
+    def check(variants, capability):
+        code = nvrtc.compiled(variants, aligned, capability)
         assert code.startswith(b"\x7fELF")
-        assert [v.name for v in some if f".text.{v.name}\0".encode() not in code] == []
+        assert [v.name for v in variants if f".text.{v.name}\0".encode() not in code] == []
+
+    # A sample as it ships, for Turing, which takes other instructions than Hopper.
+    check(family.variants[2::13], 75)
+    # All for Hopper, but with few optimisations, which is several times quicker.
+    if float(nvrtc._version()) >= 13:
+        monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "--Ofast-compile=max"))
+    check(family.variants, 90)
 
 
 def test_a_gpu_that_nvrtc_does_not_know():
