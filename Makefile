@@ -19,7 +19,7 @@ setup: .venv/installed
 	@$(PYTHON) tools/preflight.py
 	test -x $(PY) || $(PYTHON) -m venv .venv
 	$(PY) -m pip install --quiet --upgrade 'pip>=24'
-	$(PY) -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(PY) -m pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
 	touch $@
 
 demo: setup

@@ -42,6 +42,8 @@ _TINY = {
     "vocab_size": 256,
     "hidden_size": 64,
     "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_experts": 16,
     "head_dim": 16,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,

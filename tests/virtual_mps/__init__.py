@@ -4,6 +4,7 @@ import ctypes
 import os
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -32,9 +33,10 @@ def _library():
 
 @cache
 def compile_family(source, aligned):
-    """Compiles all of a source's variants in one go, which is much quicker than one by one."""
+    """Compiles all of a source's variants in a few parallel parts: quicker than one by one."""
     from filelock import FileLock
 
+    from torch_metaltile._build import toolchain
     from torch_metaltile._build.codegen import mps_text
 
     from .compiler import compile_together, library_of
@@ -42,12 +44,15 @@ def compile_family(source, aligned):
     paths = {
         v: library_of(SHADERS, mps_text(source, [v], aligned), v.name) for v in source.variants
     }
+
+    def compile_part(part):
+        compile_together(mps_text(source, part, aligned), {v.name: paths[v] for v in part})
+
     SHADERS.mkdir(parents=True, exist_ok=True)
-    with FileLock(SHADERS / f"{source.name}-{aligned}.lock"):
-        if missing := [variant for variant, path in paths.items() if not path.exists()]:
-            compile_together(
-                mps_text(source, missing, aligned), {v.name: paths[v] for v in missing}
-            )
+    with FileLock(SHADERS / f"{source.name}-{aligned}.lock"), ThreadPoolExecutor() as pool:
+        missing = [variant for variant, path in paths.items() if not path.exists()]
+        count = min(toolchain.jobs(), len(missing))
+        list(pool.map(compile_part, [missing[i::count] for i in range(count)]))
 
 
 @cache
