@@ -301,7 +301,7 @@ def test_torchscript_traces_the_original():
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8)), torch.randn(3, 8)
     expected = model(x)
     mt.patch(model)
-    traced = torch.jit.trace(model, x[:2])
+    traced = torch.jit._trace.trace(model, x[:2])  # torch 2.16 has dropped the public name
     assert torch.equal(traced(x), expected) and "metaltile" not in str(traced.inlined_graph)
 
 
