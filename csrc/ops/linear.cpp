@@ -152,6 +152,7 @@ Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up
 
 TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
   library.def("most_tokens", []() -> int64_t { return MOST_TOKENS; });
+  library.def("most_rows", []() -> int64_t { return MOST_ROWS; });
 }
 
 DEFINE_OPS(ops) {

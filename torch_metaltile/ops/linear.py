@@ -17,8 +17,10 @@ from .norm import rms_norm_reference
 
 __all__ = ["gated_linear", "linear", "multi_linear"]
 
-# With more tokens than this, the ops go through torch's matrix product.
+# Up to this many tokens take one launch, with their norm.
 MOST_TOKENS: int = torch.ops.metaltile_host.most_tokens()
+# With more tokens than this, the ops go through torch's matrix product on every device.
+MOST_ROWS: int = torch.ops.metaltile_host.most_rows()
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 

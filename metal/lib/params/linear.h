@@ -5,8 +5,10 @@
 #define TEAM_ROWS 4
 // Elements of each row for a thread, where a team's size follows from the width.
 #define MATVEC_ELEMENTS 32
-// More tokens than this go to torch's matrix product.
+// Up to this many tokens take one launch, with their norm.
 #define MOST_TOKENS 8
+// More tokens than this go to torch's matrix product on every device.
+#define MOST_ROWS 32
 // A kernel multiplies each weight that it loads by up to this many tokens.
 #define MOST_TOKENS_AT_ONCE 4
 #define MOST_MATRICES 3
