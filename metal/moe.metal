@@ -46,23 +46,68 @@ template <typename V, typename Y>
 }
 
 // An expert's place in the order of choice: by falling logit, and then by rising id.
+template <typename Number>
 struct Ranked {
-  float logit;
-  float id;
+  Number logit;
+  Number id;
 };
+
+// A thread takes its row a `real` at a time. This is the first expert of its i-th.
+INLINE uint expert_at(uint i, Team team) {
+  return (i * team.size + team.rank) * REAL_WIDTH;
+}
+
+// NaN past the row's end, since a NaN is never chosen.
+template <typename T>
+INLINE real logits_at(uint i, device const T* logits, Team team) {
+  const uint e = expert_at(i, team);
+  if (!MASKS_ABSENT_LOADS && e >= team.width) return splat(NAN);
+  return keep_before(read_real(logits, e, team.width), e, team.width, NAN);
+}
+
+// A thread's first logits, which stay in registers: on a GPU, all those of up to 512 experts.
+typedef Pack<16> HeldLogits;
+
+// Runs `statement` on each `real` of this thread's logits, as `x`, whose first expert is `e`.
+#define EACH_LOGIT(x, e, held, logits, team, statement)                    \
+  EACH(i, HeldLogits::reals) {                                             \
+    const uint e = expert_at(i, team);                                     \
+    if (e - team.rank >= team.width) break;                                \
+    const real x = held.v[i];                                              \
+    statement;                                                             \
+  }                                                                        \
+  for (uint i = HeldLogits::reals; expert_at(i, team) < team.width; ++i) { \
+    const uint e = expert_at(i, team);                                     \
+    const real x = logits_at(i, logits, team);                             \
+    statement;                                                             \
+  }
+
+// Keeps in `best` the first in order of the experts after `last`. Ids must come in rising order.
+INLINE void consider(thread Ranked<real>& best, real logit, real id, Ranked<float> last) {
+  const auto later = (logit < last.logit) | ((logit == last.logit) & (id > last.id));
+  const auto better = later & ((logit > best.logit) | (best.id == INFINITY));
+  best.logit = better ? logit : best.logit;
+  best.id = better ? id : best.id;
+}
 
 // The expert that comes after `last`. Its id is infinite if only NaNs are left.
 template <typename T>
-INLINE Ranked next_after(Ranked last, device const T* logits, Team team) {
-  Ranked best = {-INFINITY, INFINITY};
-  for (uint e = team.rank; e < team.width; e += team.size) {
-    const Ranked own = {load_one(logits + e), float(e)};
-    const bool later = own.logit < last.logit || (own.logit == last.logit && own.id > last.id);
-    if (later && (own.logit > best.logit || best.id == INFINITY)) best = own;
+INLINE Ranked<float> next_after(Ranked<float> last,
+                                thread const HeldLogits& held,
+                                device const T* logits,
+                                Team team) {
+  Ranked<real> own = {splat(-INFINITY), splat(INFINITY)};
+  EACH_LOGIT(x, e, held, logits, team, consider(own, x, counting_from(float(e)), last))
+  Ranked<float> best;
+  best.logit = max_of(own.logit);
+  best.id = -max_of(own.logit == best.logit ? -own.id : splat(-INFINITY));
+  UNROLL for (uint distance = 1; distance < SIMD_WIDTH; distance *= 2) {
+    if (distance >= team.size) break;
+    const Ranked<float> other = {simd_shuffle_xor(best.logit, ushort(distance)),
+                                 simd_shuffle_xor(best.id, ushort(distance))};
+    if (other.logit > best.logit || (other.logit == best.logit && other.id < best.id)) best = other;
   }
-  const float logit = across_lanes<Larger>(best.logit, team.size);
-  return Ranked{logit,
-                -across_lanes<Larger>(best.logit == logit ? -best.id : -INFINITY, team.size)};
+  return best;
 }
 
 INLINE float exponential(float x) {
@@ -80,25 +125,29 @@ template <typename T>
     uint tid [[thread_index_in_threadgroup]]) {
   const Team team = team_of(p.rows, group, tid);
   logits += start(team, p.logits);
-  const Ranked first = next_after(Ranked{INFINITY, -1.0f}, logits, team);
+  weights += team.row * p.choices;
+  ids += team.row * p.choices;
+  HeldLogits held;
+  EACH(i, HeldLogits::reals) held.v[i] = logits_at(i, logits, team);
 
-  float own = 0.0f;
-  for (uint e = team.rank; e < team.width; e += team.size) {
-    own += exponential(load_one(logits + e) - first.logit);
-  }
-  float sum = across_lanes<Plus>(own, team.size);
-  if (p.renormalise) {
-    sum *= 0.0f; // zero, unless a logit is NaN
-    Ranked chosen = first;
-    for (uint k = 0; k < p.choices; ++k, chosen = next_after(chosen, logits, team)) {
-      sum += exponential(chosen.logit - first.logit);
+  // The threads take the choices in turn, and later read back only the ids that they wrote.
+  Ranked<float> chosen = {INFINITY, -1.0f};
+  float top = 0.0f, chosen_sum = 0.0f;
+  for (uint k = 0; k < p.choices; ++k) {
+    chosen = next_after(chosen, held, logits, team);
+    top = k == 0 ? chosen.logit : top;
+    chosen_sum += exponential(chosen.logit - top);
+    if ((k & (team.size - 1)) == team.rank && team.width > 0) {
+      ids[k] = chosen.id < INFINITY ? int(chosen.id) : 0;
     }
   }
-  Ranked chosen = first;
-  for (uint k = 0; k < p.choices; ++k, chosen = next_after(chosen, logits, team)) {
-    if (!is_leader(team)) continue;
-    store_one(weights + team.row * p.choices + k, exponential(chosen.logit - first.logit) / sum);
-    ids[team.row * p.choices + k] = chosen.id < INFINITY ? int(chosen.id) : 0;
+  real own = splat(0.0f);
+  EACH_LOGIT(x, e, held, logits, team,
+             own += keep_before(precise::exp(x - top), e, team.width, 0.0f))
+  const float all = across_lanes<Plus>(sum_of(own), team.size);
+  const float sum = p.renormalise ? chosen_sum + all * 0.0f : all; // NaN if any logit is
+  for (uint k = team.rank; k < p.choices && team.width > 0; k += team.size) {
+    store_one(weights + k, exponential(load_one(logits + ids[k]) - top) / sum);
   }
 }
 

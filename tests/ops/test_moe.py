@@ -50,6 +50,16 @@ def test_a_nan_logit_makes_its_own_row_nan(renormalize, device):
     assert weights.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
 
 
+@pytest.mark.parametrize("experts", [40, 512, 700])
+def test_routing_orders_ties_in_registers_and_beyond_them(experts, device):
+    logits = torch.randn(3, experts).round()
+    logits[0, [0, -1]] = 9
+    logits[1, 2:-2] = -torch.inf
+    got = mt.moe_route(logits.to(device), 35, renormalize=False)
+    expected = mt.reference.moe_route(logits, 35, renormalize=False)
+    torch.testing.assert_close([t.cpu() for t in got], list(expected))
+
+
 @pytest.mark.parametrize("k", [0, 2, 7, 8, 11])
 def test_each_expert_and_the_shared_one_count_once(k, device):
     """On MPS a threadgroup's SIMD groups share out the experts. Whole numbers sum exactly."""
