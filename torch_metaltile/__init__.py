@@ -14,6 +14,7 @@ from .ops.loss import *
 from .ops.moe import *
 from .ops.norm import *
 from .ops.rope import *
+from .ops.sample import *
 from .ops.unary import *
 from .ops.xsa import *
 from .patching import PatchWarning as PatchWarning

@@ -16,6 +16,7 @@ from torch_metaltile.manifest.verify import check_outputs, verify
 from ..helpers import DISTINCT, ENTRIES, assert_same_bits, each, kernels_of, typical
 
 WITH_OUT = [e for e in DISTINCT if "out" in inspect.signature(e.wrapper).parameters]
+WITH_GRADIENT = [e for e in DISTINCT if any(spec.gradient for spec in e.inputs.values())]
 ONE_LAUNCH = [e for e in DISTINCT if e.one_launch]
 
 
@@ -113,13 +114,14 @@ def test_the_same_call_gives_the_same_bits_and_overwrites_nothing(entry, device)
 
     def results():
         outputs = invoke(entry.wrapper, arguments)
-        return [*outputs, *torch.autograd.grad(outputs[: len(grads)], leaves, grads)]
+        gradients = torch.autograd.grad(outputs[: len(grads)], leaves, grads) if leaves else ()
+        return [*outputs, *gradients]
 
     for got, expected in zip(results() + given, results() + before, strict=True):
         assert_same_bits(got, expected)
 
 
-@each(DISTINCT)
+@each(WITH_GRADIENT)
 def test_a_gradient_is_the_same_when_other_inputs_are_frozen(entry, device):
     def gradients(wanted):
         arguments = build(typical(entry), device)
@@ -132,7 +134,7 @@ def test_a_gradient_is_the_same_when_other_inputs_are_frozen(entry, device):
         assert_same_bits(gradients(slice(i, i + 1))[0], expected)
 
 
-@each([e for e in DISTINCT if e.helpers])
+@each([e for e in WITH_GRADIENT if e.helpers])
 def test_a_second_derivative_raises(entry, device):
     arguments = build(typical(entry), device)
     leaves = leaves_needing_gradients(entry, arguments)

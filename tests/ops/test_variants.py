@@ -50,6 +50,8 @@ def test_every_variant_runs(family, device):
     forms = [True] if device == "cpu" else [True, False]
     ran = {(launch.kernel, launch.aligned) for launch in launches}
     expected = [v for v in family.variants if device != "mps" or not needs_huge_table_on_mps(v)]
+    # No entry's op calls this one. It has no vector access, and test_sample.py runs it.
+    expected = [v for v in expected if v.kernel.name != "append_token"]
     assert {(v.name, aligned) for v in expected for aligned in forms} - ran == set()
 
 
