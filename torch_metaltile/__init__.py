@@ -6,6 +6,7 @@ from ._version import __version__ as __version__
 from .launches import record_launches as record_launches
 from .ops.attention import *
 from .ops.cast import *
+from .ops.decode import *
 from .ops.embedding import *
 from .ops.fma import *
 from .ops.gate import *

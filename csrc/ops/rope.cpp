@@ -1,89 +1,64 @@
 // Rotary position embeddings, with or without a norm of each head before them.
-#include "params/rope.h"
-
 #include <ATen/ops/cat.h>
 
-#include "ops/common/heads.h"
-#include "ops/common/launch.h"
-#include "ops/common/norm.h"
 #include "ops/common/registry.h"
+#include "ops/common/rotation.h"
 
 namespace metaltile {
 namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
-struct Norms {
-  Tensor q_weight, k_weight;
-  std::optional<NormOptions> options;
-};
-
-void check(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin) {
-  call.data("q", q);
-  call.dims("q", q, 4, HEADS_LAYOUT);
-  call.has_rows("q", q);
-  call.dims("k", k, 4, HEADS_LAYOUT);
-  const auto size = q.sym_sizes();
-  call.data("k", k, {size[0], k.sym_size(1), size[2], size[3]}, q.scalar_type());
-  call.dims("cos", cos, 3, "[batch or 1, tokens, rotating channels]");
-  call.data("cos", cos,
-            {cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0], size[2], cos.sym_size(2)});
-  call.data("sin", sin, cos.sym_sizes(), cos.scalar_type());
-  REQUIRE(call, cos.sym_size(2) % 2 == 0 && cos.sym_size(2) <= size[3],
-          "the last dimension of cos must be even and at most q's, ", size[3], ", but is ",
-          cos.sym_size(2));
-}
-
-Pair rotate(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin,
-            const Norms& norms, bool backward) {
-  const ScalarType x = q.scalar_type(), y = c10::promoteTypes(x, cos.scalar_type());
-  const Tensor q_out = heads_like(q, y), k_out = heads_like(k, y);
+Pair rotate(const Call& call, const Rotation& in, bool backward) {
+  const ScalarType x = in.q.scalar_type(), y = c10::promoteTypes(x, in.cos.scalar_type());
+  const Tensor q_out = heads_like(in.q, y), k_out = heads_like(in.k, y);
   if (!needs_work(q_out) && !needs_work(k_out)) return {q_out, k_out};
-
-  const int64_t heads = q.size(1) + k.size(1), rows = q.size(0) * q.size(2) * heads;
-  REQUIRE(call, rows <= UINT32_MAX, "q and k must have under 2^32 heads in all, but have ", rows);
-  const auto is_x = [&](const Tensor& weight) {
-    return !weight.defined() || weight.scalar_type() == x;
-  };
-  const ScalarType w = is_x(norms.q_weight) && is_x(norms.k_weight) ? x : at::kFloat;
-  Launch launch(variant("rope", {x, w, y}), q.device(), Matrix({rows, q.size(3)}, 1),
-                Teams::on_whole_rows(16));
-  RopeParams p{launch.grid()};
-  p.q.input = launch.strided<HeadStrides>(q);
-  p.k.input = launch.strided<HeadStrides>(k);
-  p.q.output = launch.strided<HeadStrides>(q_out);
-  p.k.output = launch.strided<HeadStrides>(k_out);
-  p.cos = launch.strided<AngleStrides>(cos);
-  p.sin = launch.strided<AngleStrides>(sin);
-  p.norm = norms.options.value_or(NormOptions{});
-  p.tokens = q.size(2);
-  p.q_heads = q.size(1);
-  p.heads = heads;
-  p.pairs = cos.size(2) / 2;
-  p.normalise = norms.options.has_value();
+  auto [launch, p] = in.plan(call, variant("rope", {x, in.weight_dtype(), y}),
+                             in.q.size(1) + in.k.size(1), q_out, k_out);
   p.backward = backward;
-  launch.other_rows(norms.q_weight);
-  launch.other_rows(norms.k_weight);
-  launch.starts_at(p.pairs).run(p);
+  launch.run(p);
   return {q_out, k_out};
 }
 
 template <bool IsBackward>
 Pair rope(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin) {
   Call call(IsBackward ? "rope_backward" : "rope");
-  check(call, q, k, cos, sin);
-  return rotate(call, q, k, cos, sin, {}, IsBackward);
+  return rotate(call, Rotation(call, q, k, cos, sin), IsBackward);
 }
 
 Pair qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
                   const Tensor& cos, const Tensor& sin, double eps, double weight_offset,
                   std::string_view rounding) {
   Call call("qk_norm_rope");
-  check(call, q, k, cos, sin);
-  norm_options(call, q, "q_weight", q_weight, eps, weight_offset, rounding);
-  const NormOptions options =
-      norm_options(call, k, "k_weight", k_weight, eps, weight_offset, rounding);
-  return rotate(call, q, k, cos, sin, {q_weight, k_weight, options}, false);
+  Rotation in(call, q, k, cos, sin);
+  in.add_norms(call, q_weight, k_weight, eps, weight_offset, rounding);
+  return rotate(call, in, false);
+}
+
+Pair rope_angles(const Tensor& positions, const Tensor& inv_freq, double scale,
+                 ScalarType out_dtype) {
+  Call call("rope_angles");
+  check_int64(call, "positions", positions);
+  call.dims("positions", positions, 2, "[batch, tokens]");
+  call.data("inv_freq", inv_freq);
+  call.dims("inv_freq", inv_freq, 1, "[rotating channels / 2]");
+  call.dtype("out_dtype", out_dtype);
+  const Shape shape = {positions.sym_size(0), positions.sym_size(1), 2 * inv_freq.sym_size(0)};
+  const Tensor cos = call.empty(shape, out_dtype), sin = call.empty(shape, out_dtype);
+  if (!needs_work(cos)) return {cos, sin};
+
+  REQUIRE(call, positions.numel() <= UINT32_MAX, "there must be under 2^32 positions");
+  // Few elements for each thread, since a sine takes far longer than its store.
+  Launch launch(variant("rope_angles", {inv_freq.scalar_type(), out_dtype}), cos.device(),
+                Matrix({positions.numel(), inv_freq.size(0)}, 1), Teams::on_pieces(4));
+  launch.elements(positions).other_rows(inv_freq);
+  // The results are new, so their halves are aligned if the frequencies fill whole packs.
+  launch.elements(cos).elements(sin).costs(8);
+  launch.run(AnglesParams{launch.grid(),
+                          {positions.stride(0), positions.stride(1)},
+                          uint32_t(positions.size(1)),
+                          float(scale)});
+  return {cos, sin};
 }
 
 constexpr const char* NAMES[] = {"q", "k"};
@@ -173,6 +148,11 @@ DEFINE_OPS(ops) {
       " float eps=1e-06, *, float weight_offset=0., str rounding='once')" +
           pair,
       qk_norm_rope, {{"q", "k", "q_weight", "k_weight", "cos", "sin"}, gradient});
+  ops.op(
+      "rope_angles(Tensor positions, Tensor inv_freq, float scale=1., *, ScalarType "
+      "out_dtype=float)"
+      " -> (Tensor cos, Tensor sin)",
+      rope_angles);
   ops.backward_op(
       "rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor d_q, Tensor "
       "d_k)",

@@ -15,14 +15,19 @@ INLINE P load_weight(device const W* weight, Slot<P> s, constant NormOptions& op
       (options.weight_offset + (options.has_weight ? 0.0f : 1.0f));
 }
 
-// x * scale * weight. Llama's norm rounds to the input's type, X, between the two products.
+// The scaled row times its weight. Llama's norm first rounds the row to the input's type, X.
+template <typename X, typename P>
+INLINE P weighted(P scaled, P weight, constant NormOptions& options) {
+  return (options.rounding == ROUND_LLAMA ? rounded<X>(scaled) : scaled) * weight;
+}
+
+// x * scale * weight.
 template <typename X, typename P, typename W>
 INLINE P
 normalised(P x, float scale, device const W* weight, Slot<P> s, constant NormOptions& options) {
   EACH_ACCESS(k, s, P) {
     const auto w = load_weight(weight, part(s, k), options);
-    const auto n = part(x, k) * scale;
-    set_part(x, k, (options.rounding == ROUND_LLAMA ? rounded<X>(n) : n) * w);
+    set_part(x, k, weighted<X>(part(x, k) * scale, w, options));
   }
   return x;
 }

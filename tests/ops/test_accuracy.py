@@ -1,6 +1,7 @@
 """Every op of the manifest against float64, forward and backward."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -58,7 +59,10 @@ def test_any_shape_strides_and_offset(entry, device, seed):
     case = draw(entry, rng)
     # Repeated values can make a result cancel to zero, and a bound relative to it says nothing.
     expand = entry.tolerance.kind != "like_eager"
-    arguments = mapped(build(case, device, seed), lambda t: laid_out(t, rng, expand))
+    arguments = {
+        name: mapped(given, partial(laid_out, rng=rng, expand=expand and name not in entry.written))
+        for name, given in build(case, device, seed).items()
+    }
     verify(case, arguments, lambda grad: laid_out(grad, rng, expand=False))
 
 

@@ -85,7 +85,7 @@ def test_none_is_refused_on_every_path(call, mode):
 @each(ENTRIES)
 def test_float64_is_refused_by_name(entry):
     arguments = build(typical(entry), "cpu")
-    name = next(iter(arguments))
+    name = next(n for n in entry.inputs if tree_leaves(arguments[n])[0].is_floating_point())
     with pytest.raises(
         RuntimeError, match=rf"^{entry.name}: {name}\S* must be float32.* is float64"
     ):
@@ -109,16 +109,41 @@ def test_the_same_call_gives_the_same_bits_and_overwrites_nothing(entry, device)
     grads = [
         torch.randn(y.shape).to(y) for y in invoke(entry.wrapper, arguments) if y.requires_grad
     ]
-    given = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)] + grads
+    read = [arguments[name] for name in entry.inputs if name not in entry.written]
+    given = tree_leaves(read) + grads
     before = [tensor.detach().clone() for tensor in given]
 
     def results():
-        outputs = invoke(entry.wrapper, arguments)
+        written = {name: arguments[name].clone() for name in entry.written}
+        outputs = invoke(entry.wrapper, arguments | written)
         gradients = torch.autograd.grad(outputs[: len(grads)], leaves, grads) if leaves else ()
-        return [*outputs, *gradients]
+        return [*outputs, *written.values(), *gradients]
 
     for got, expected in zip(results() + given, results() + before, strict=True):
         assert_same_bits(got, expected)
+
+
+@each([e for e in DISTINCT if e not in WITH_GRADIENT])
+def test_an_op_without_a_gradient_says_so(entry):
+    arguments = build(typical(entry), "cpu")
+    for name in entry.inputs:
+        if arguments[name].is_floating_point():
+            wanting = arguments | {name: arguments[name].clone().requires_grad_()}
+            with pytest.raises(RuntimeError, match=f"^{entry.name}: this op has no gradient"):
+                invoke(entry.wrapper, wanting)
+            with torch.no_grad():
+                invoke(entry.wrapper, wanting)
+
+
+@each([e for e in DISTINCT if e.written])
+def test_autograd_notices_a_written_input_and_an_expanded_one_is_refused(entry, device):
+    arguments = build(typical(entry), device)
+    for name in entry.written:
+        tensor, version = arguments[name], arguments[name]._version
+        invoke(entry.wrapper, arguments)
+        assert tensor._version > version
+        with pytest.raises(RuntimeError, match=f"^{entry.name}: .*{name} must not share memory"):
+            invoke(entry.wrapper, arguments | {name: tensor[:1].expand_as(tensor)})
 
 
 @each(WITH_GRADIENT)

@@ -24,6 +24,7 @@ def _tensor(role: str, name: str, spec: TensorSpec) -> dict[str, str]:
     notes = [
         role,
         "optional" * spec.optional,
+        "written in place" * spec.written,
         f"{spec.count} tensors" if spec.count else "",
         "" if spec.gradient else "no gradient",
     ]

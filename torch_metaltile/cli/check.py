@@ -35,7 +35,8 @@ def _launch_on_the_cpu(case: Case) -> None:
     for _, leaf in differentiable(case.entry, arguments):
         leaf.requires_grad_()
     outputs = [y for y in invoke(case.entry.wrapper, arguments) if y.requires_grad]
-    torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+    if outputs:
+        torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
 
 
 def _verify(case: Case, device: str) -> None:

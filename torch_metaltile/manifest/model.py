@@ -32,6 +32,7 @@ class TensorSpec:
     values: list[Expression] | None = None
     order: list[int] | None = None
     gradient: bool = True
+    written: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,11 @@ class Entry:
     def dtype_variables(self) -> dict[str, list[str]]:
         """Each name that stands for a dtype, with the dtypes that it may be."""
         return {name: spec.dtypes for spec in self.inputs.values() for name in spec.dtype.names}
+
+    @property
+    def written(self) -> list[str]:
+        """The inputs that the op changes in place."""
+        return [name for name, spec in self.inputs.items() if spec.written]
 
     @property
     def wrapper(self) -> Callable[..., object]:

@@ -26,10 +26,13 @@ def _names_and_defaults(entry: Entry) -> Mistakes:
     }
     parameters = inspect.signature(entry.wrapper).parameters
     wrapper = {name: p.default for name, p in parameters.items() if name != "out"}
+    registered = getattr(torch.ops.metaltile, entry.name).default._schema.arguments
     schema = {
         a.name: a.default_value if a.has_default_value() else inspect.Parameter.empty
-        for a in getattr(torch.ops.metaltile, entry.name).default._schema.arguments
+        for a in registered
     }
+    for name in {a.name for a in registered if a.is_write} ^ {*entry.written}:
+        yield f"inputs.{name}.written", "disagrees with the schema"
     if list(wrapper) != list(schema):
         yield "inputs", f"the wrapper takes {list(wrapper)}, but the schema {list(schema)}"
     if [name for name in wrapper if name in entry.inputs] != list(entry.inputs) or {*wrapper} != {

@@ -22,30 +22,50 @@ def _copy_to(arguments: Arguments, device: str, wide: bool) -> Arguments:
     return mapped(arguments, copy)
 
 
+def _results(case: Case, function: Callable[..., object], arguments: Arguments) -> list[Tensor]:
+    """The outputs, and then what the call leaves in copies of the inputs that it writes."""
+    written = {name: arguments[name].clone() for name in case.entry.written if name in arguments}
+    return [*invoke(function, arguments | written), *written.values()]
+
+
 def _terms(case: Case, wide: Arguments) -> list[Tensor] | None:
     entry, terms = case.entry, case.entry.tolerance.terms
     if terms is None:
         return None
     if isinstance(terms, str):
-        return invoke(entry.resolve(terms), wide)
-    positive = {name: mapped(wide[name], torch.abs) for name in terms}
-    return invoke(entry.function("reference"), wide | positive)
+        sizes = _results(case, entry.resolve(terms), wide)
+    else:
+        positive = {name: mapped(wide[name], torch.abs) for name in terms}
+        sizes = _results(case, entry.function("reference"), wide | positive)
+    return [size.abs() for size in sizes]  # what a call leaves unwritten keeps its sign
 
 
-def check_outputs(case: Case, arguments: Arguments, outputs: list[Tensor], on: str = "cpu") -> None:
-    """Raises AssertionError unless the outputs are right. The reference runs on device `on`."""
+def check_outputs(
+    case: Case,
+    arguments: Arguments,
+    outputs: list[Tensor],
+    on: str = "cpu",
+    after: Arguments | None = None,
+) -> None:
+    """Raises AssertionError unless the outputs are right. The reference runs on device `on`.
+
+    Given the arguments as they are `after` the call, it also checks those that the op writes.
+    """
     entry, tolerance = case.entry, case.entry.tolerance
     changes = entry.resolve(tolerance.exact_inputs)(**arguments) if tolerance.exact_inputs else {}
     wide = _copy_to(arguments | changes, on, wide=True)
-    exact = invoke(entry.function("reference"), wide)
+    exact = _results(case, entry.function("reference"), wide)
     terms = _terms(case, wide)
     eager = None
     if tolerance.kind == "like_eager":
-        eager = invoke(entry.function("reference"), _copy_to(arguments, on, wide=False))
+        eager = _results(case, entry.function("reference"), _copy_to(arguments, on, wide=False))
     roundings: Counter[torch.dtype] = Counter()
     for dtype, count in tolerance.roundings.items():
         roundings[getattr(torch, dtype(case.values))] += int(count(case.values))
-    for i, ((name, spec), got) in enumerate(zip(output_specs(case), outputs, strict=True)):
+    results = list(zip(output_specs(case), outputs, strict=True))
+    if after:
+        results += [((n, spec), after[n]) for n, spec in case.inputs.items() if spec.written]
+    for i, ((name, spec), got) in enumerate(results):
         if got.dtype != dtype_of(case, spec):
             raise AssertionError(f"{name} is {got.dtype}, not {dtype_of(case, spec)}")
         expected = Expected(
@@ -107,12 +127,13 @@ def check_gradients(
 
 
 def verify(case: Case, arguments: Arguments, lay_out: Layout = Tensor.detach) -> None:
-    """Checks the outputs and the gradients. `lay_out` moves incoming gradients in memory."""
+    """Checks outputs, inputs and gradients. `lay_out` moves incoming gradients in memory."""
     before = _copy_to(arguments, "cpu", wide=False)
-    check_outputs(case, arguments, invoke(case.entry.wrapper, arguments))
+    check_outputs(case, before, invoke(case.entry.wrapper, arguments), after=arguments)
     check_gradients(case, arguments, lay_out=lay_out)
-    # The references read the inputs after the op, and would agree with one that spoilt them.
     for name, original in before.items():
+        if name in case.entry.written:
+            continue
         for now, then in zip(tree_leaves(arguments[name]), tree_leaves(original), strict=True):
             if isinstance(now, Tensor) and not now.cpu().allclose(then, 0, 0, equal_nan=True):
                 raise AssertionError(f"the input {name} was changed")

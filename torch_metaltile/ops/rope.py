@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._native import ops
+from . import as_dtype
 from .norm import Rounding, rms_norm_reference
 
-__all__ = ["qk_norm_rope", "rope"]
+__all__ = ["qk_norm_rope", "rope", "rope_angles"]
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,6 +39,33 @@ def qk_norm_rope(
     return ops().qk_norm_rope(
         q, k, q_weight, k_weight, cos, sin, eps, weight_offset=weight_offset, rounding=rounding
     )
+
+
+def rope_angles(
+    positions: Tensor,
+    inv_freq: Tensor,
+    scale: float = 1.0,
+    *,
+    out_dtype: torch.dtype = torch.float32,
+) -> tuple[Tensor, Tensor]:
+    """`(cos, sin)` for `rope`, as transformers' rotary embedding modules compute them.
+
+    An angle is `position * inv_freq`, with both factors and the product rounded to float32. Each
+    result holds `scale` times the function of the angles, once in each half.
+    """
+    return ops().rope_angles(positions, inv_freq, scale, out_dtype=out_dtype)
+
+
+def rope_angles_reference(
+    positions: Tensor,
+    inv_freq: Tensor,
+    scale: float = 1.0,
+    *,
+    out_dtype: torch.dtype = torch.float32,
+) -> tuple[Tensor, Tensor]:
+    angles = positions.float()[..., None] * inv_freq.float()
+    angles = torch.cat((angles, angles), -1).to(torch.promote_types(inv_freq.dtype, angles.dtype))
+    return as_dtype(angles.cos() * scale, out_dtype), as_dtype(angles.sin() * scale, out_dtype)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, turn: Callable[[Tensor], Tensor]) -> Tensor:

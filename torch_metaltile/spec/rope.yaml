@@ -50,3 +50,26 @@ qk_norm_rope:
   helpers: [rope_backward, rms_norm_backward]
   flops: B * (QH + KH) * S * (3 * R + 4 * D)
   workload_defaults: {params: {rounding: llama}}
+
+rope_angles:
+  dims:
+    B: {edges: [0, 1, 2], cap: 2}
+    S: {edges: [1, 3, 9], cap: 3}
+    F: {edges: [0, 1, 3, 8, 20, 64, 1032]}
+  independent: S
+  inputs:
+    positions: {shape: [B, S], dtype: int64, values: [-8, 4000000], gradient: false}
+    inv_freq: {shape: [F], dtype: T, values: [0, 1], gradient: false}
+  params:
+    scale: {default: 1.0, tries: [1.25]}
+    out_dtype: {default: float32, choices: [float32, float16, bfloat16]}
+  outputs:
+    cos: {shape: [B, S, 2 * F], dtype: out_dtype}
+    sin: {shape: [B, S, 2 * F], dtype: out_dtype}
+  selects: {out_dtype: floats}
+  reference: rope_angles_reference
+  tolerance: {kind: unary}
+  bytes: positions + inv_freq + cos + sin
+  flops: 5 * B * S * F
+  workloads:
+    - {label: qwen3-decode, dims: {B: 1, S: 1, F: 64}, params: {out_dtype: bfloat16}, dtypes: [float32]}

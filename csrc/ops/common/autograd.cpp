@@ -215,7 +215,8 @@ struct Kernel : c10::OperatorKernel {
       auto& dispatcher = c10::Dispatcher::singleton();
       return dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
     }
-    TORCH_CHECK(gradient.rule, short_name(op), op.schema().is_mutable() ? ": out=" : ": this op",
+    TORCH_CHECK(gradient.rule, short_name(op),
+                op.schema().overload_name() == "out" ? ": out=" : ": this op",
                 " has no gradient, but an argument requires one; call it under torch.no_grad()");
 
     const Forward call{op, gradient, keys, arguments.vec()};

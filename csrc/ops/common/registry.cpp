@@ -28,21 +28,26 @@ void no_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
       " ones. torch.library.register_kernel can supply an implementation for another device.");
 }
 
-// For an op whose last argument is `out`. Torch's own handling of lazily negated views expects an
-// op that writes to a tensor to return it, and crashes on one that returns nothing.
+// For an op that writes to its arguments. Torch's own handling of lazily negated views expects such
+// an op to write to one tensor and return it, and crashes on one that returns nothing.
 void with_negated_views(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Tensor out = stack->back().toTensor();
+  std::vector<std::pair<Tensor, Tensor>> copies_back;
+  auto argument = op.schema().arguments().begin();
   for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
-    if (value->isTensor() && value->toTensor().defined()) *value = value->toTensor().resolve_neg();
+    const bool written = argument++->alias_info();
+    if (value->isTensor() && value->toTensor().defined() && value->toTensor().is_neg()) {
+      const Tensor resolved = value->toTensor().resolve_neg();
+      if (written) copies_back.emplace_back(value->toTensor(), resolved);
+      *value = resolved;
+    }
     if (value->isTensorList()) {
       c10::List<Tensor> resolved;
       for (const Tensor& item : value->toTensorVector()) resolved.push_back(item.resolve_neg());
       *value = resolved;
     }
   }
-  const Tensor written = stack->back().toTensor();
   op.callBoxed(stack);
-  if (!written.is_same(out)) copy_into(out, written);
+  for (const auto& [view, resolved] : copies_back) copy_into(view, resolved);
 }
 
 struct Autocast : c10::OperatorKernel {
@@ -98,6 +103,7 @@ void Registry::define(const std::string& schema,
   library_.impl(name.c_str(), DispatchKey::CompositeExplicitAutograd,
                 torch::CppFunction::makeFromBoxedFunction<&no_kernel>());
   library_.impl(name.c_str(), DispatchKey::Autograd, std::move(autograd));
+  if (schema.find('!') != std::string::npos && !name.ends_with(".out")) accept_negated_views(name);
 }
 
 torch::CppFunction Registry::not_differentiable() {

@@ -1,0 +1,84 @@
+// The host side of metal/lib/rotation.h, for every op that has RoPE inside.
+#pragma once
+#include "ops/common/heads.h"
+#include "ops/common/norm.h"
+#include "params/rope.h"
+
+namespace metaltile {
+
+// For positions and lengths. Accepts an undefined tensor.
+inline void check_int64(Call& call, std::string_view name, const Tensor& tensor) {
+  REQUIRE(call, !tensor.defined() || tensor.scalar_type() == at::kLong, name,
+          " must be int64, but is ", name_of(tensor.scalar_type()));
+  call.on_device(name, tensor);
+}
+
+// The checked inputs of a rotation, and of the norms before it if there are any.
+struct Rotation {
+  Rotation(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin)
+      : q(q), k(k), cos(cos), sin(sin) {
+    call.data("q", q);
+    call.dims("q", q, 4, HEADS_LAYOUT);
+    call.has_rows("q", q);
+    call.dims("k", k, 4, HEADS_LAYOUT);
+    const auto size = q.sym_sizes();
+    call.data("k", k, {size[0], k.sym_size(1), size[2], size[3]}, q.scalar_type());
+    call.dims("cos", cos, 3, "[batch or 1, tokens, rotating channels]");
+    call.data("cos", cos,
+              {cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0], size[2], cos.sym_size(2)});
+    call.data("sin", sin, cos.sym_sizes(), cos.scalar_type());
+    REQUIRE(call, cos.sym_size(2) % 2 == 0 && cos.sym_size(2) <= size[3],
+            "the last dimension of cos must be even and at most q's, ", size[3], ", but is ",
+            cos.sym_size(2));
+  }
+
+  void add_norms(Call& call, const Tensor& for_q, const Tensor& for_k, double eps,
+                 double weight_offset, std::string_view rounding) {
+    REQUIRE(call, for_q.defined() == for_k.defined(),
+            "q_weight and k_weight must be both tensors or both None");
+    norm_options(call, q, "q_weight", for_q, eps, weight_offset, rounding);
+    norm = norm_options(call, k, "k_weight", for_k, eps, weight_offset, rounding);
+    q_weight = for_q;
+    k_weight = for_k;
+  }
+
+  ScalarType weight_dtype() const {
+    const ScalarType x = q.scalar_type();
+    return !norm.has_weight || (q_weight.scalar_type() == x && k_weight.scalar_type() == x)
+        ? x
+        : at::kFloat;
+  }
+
+  // A launch over `heads` heads for each token, with the eight buffers that each kernel starts
+  // with.
+  std::pair<Launch, RopeParams> plan(const Call& call, const Variant& kernel, int64_t heads,
+                                     const Tensor& q_out, const Tensor& k_out) const {
+    const int64_t rows = q.size(0) * q.size(2) * heads;
+    REQUIRE(call, rows <= UINT32_MAX, "there must be under 2^32 heads in all, but there are ",
+            rows);
+    Launch launch(kernel, q.device(), Matrix({rows, q.size(3)}, 1), Teams::on_whole_rows(16));
+    RopeParams p{launch.grid()};
+    p.q.input = launch.strided<HeadStrides>(q);
+    p.k.input = launch.strided<HeadStrides>(k);
+    p.q.output = launch.strided<HeadStrides>(q_out);
+    p.k.output = launch.strided<HeadStrides>(k_out);
+    p.cos = launch.strided<AngleStrides>(cos);
+    p.sin = launch.strided<AngleStrides>(sin);
+    p.norm = norm;
+    p.tokens = q.size(2);
+    p.q_heads = q.size(1);
+    p.heads = heads;
+    p.pairs = cos.size(2) / 2;
+    p.normalise = norm.has_weight;
+    launch.other_rows(q_weight);
+    launch.other_rows(k_weight);
+    launch.starts_at(p.pairs);
+    return {std::move(launch), p};
+  }
+
+  const Tensor &q, &k, &cos, &sin;
+  Tensor q_weight, k_weight;
+  NormOptions norm{};
+};
+
+} // namespace metaltile

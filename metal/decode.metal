@@ -1,0 +1,234 @@
+// Decoding over a cache of keys and values. The cache is a ring: token t lies in slot t % capacity.
+// Its length is on the device, and no value of it leads outside the buffers.
+#include "mixture.h"
+#include "rotation.h"
+
+// The optional norm and the rotation of each head of q and k. k and v go into their token's slot.
+template <typename T, typename W>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope_into_cache(
+    device const T* q [[buffer(0)]],
+    device const T* k [[buffer(1)]],
+    device T* q_out [[buffer(2)]],
+    device T* keys [[buffer(3)]],
+    device const T* cosines [[buffer(4)]],
+    device const T* sines [[buffer(5)]],
+    device const W* q_weight [[buffer(6)]],
+    device const W* k_weight [[buffer(7)]],
+    device const T* v [[buffer(8)]],
+    device T* values [[buffer(9)]],
+    device const int64_t* lengths [[buffer(10)]],
+    constant CacheWriteParams& p [[buffer(11)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef PackOf<T> P;
+  threadgroup float scratch[SCRATCH_FLOATS];
+  constant RopeParams& r = p.rope;
+  const Team team = team_of(r.rows, group, tid);
+  const HeadIndex at = head_index(team, r);
+  const int64_t length = lengths[at.batch * p.lengths.stride];
+  const bool is_q = at.head < r.q_heads, is_v = at.head >= r.q_heads + p.key_heads;
+  const uint head = at.head - (is_q ? 0 : r.q_heads) - (is_v ? p.key_heads : 0);
+  device const T* x = is_q ? q + offset_of(r.q.input, at.batch, head, at.token)
+      : is_v               ? v + offset_of(p.v.input, at.batch, head, at.token)
+                           : k + offset_of(r.k.input, at.batch, head, at.token);
+  const Head<T, W, T> source = {x, is_q ? q_weight : k_weight, cosines + offset_of(r.cos, at),
+                                sines + offset_of(r.sin, at), is_v};
+  // Before the length is used, so that a GPU waits for memory only once.
+  const uint ahead = SIMD_WIDTH > 1 ? r.pairs : 0;
+  const Halves<P> first = load_halves(source, first_slot<P>(with_width(team, ahead)), r);
+
+  // Two capacities make up for a negative remainder, and for the tokens.
+  const uint end = uint(length % int64_t(p.capacity)) + 2 * p.capacity;
+  const uint slot = (end - r.tokens + at.token) % p.capacity;
+  device T* y = is_q ? q_out + offset_of(r.q.output, at.batch, head, at.token)
+      : is_v         ? values + offset_of(p.v.output, at.batch, head, slot)
+                     : keys + offset_of(r.k.output, at.batch, head, slot);
+  rotate_head<true>(y, source, first, team, scratch, r);
+}
+
+// Adjacent slots of the ring. `first` may be past its end, by less than the capacity.
+struct Span {
+  uint first;
+  uint count;
+};
+
+INLINE int64_t later(int64_t a, int64_t b) {
+  return a > b ? a : b;
+}
+
+// One split's share of the keys that a query sees. With few keys, the last splits get none.
+INLINE Span
+keys_of_split(int64_t length, int64_t start, uint query, uint split, constant DecodeParams& p) {
+  length = later(length, 0);
+  const int64_t end = length - int64_t(p.queries - 1 - query);
+  const int64_t first =
+      later(later(start, 0), later(length - int64_t(p.capacity), end - int64_t(p.window)));
+  if (first >= end) return {0, 0};
+  const uint seen = uint(end - first);
+  const uint each = ((seen - 1) / (p.results.splits * SPLIT_STEP) + 1) * SPLIT_STEP;
+  const uint before = min(split * each, seen);
+  return {uint(uint64_t(first) % p.capacity) + before, min(each, seen - before)};
+}
+
+// Turns a turn's products into scores in base 2. Only its first `seen` keys count.
+INLINE void finish_scores(thread ByRow* x, int seen, constant DecodeParams& p) {
+  if (p.capped) {
+    EACH(h, BLOCK_HEADS)
+      EACH(i, TURN_REALS) x[h].at[i] = maths::tanh(x[h].at[i] * p.cap_scale);
+  }
+  EACH(i, TURN_REALS) {
+    const real key = counting_from(float(i * REAL_WIDTH));
+    EACH(h, BLOCK_HEADS)
+      x[h].at[i] = key < float(seen) ? x[h].at[i] * (p.scale * LOG2_E) : splat(-INFINITY);
+  }
+}
+
+// softmax(q K^T) V for one query and BLOCK_HEADS heads that share their keys, over one split of the
+// keys. With one split it stores y, and with more a partial result for `decode_combine`.
+template <typename T, int D>
+[[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_attention(
+    device const T* q [[buffer(0)]],
+    device const T* keys [[buffer(1)]],
+    device const T* values [[buffer(2)]],
+    device const int64_t* lengths [[buffer(3)]],
+    device const int64_t* starts [[buffer(4)]],
+    device const AnyFloat* sinks [[buffer(5)]],
+    device T* y [[buffer(6)]],
+    device float* sums [[buffer(7)]],
+    device float* statistics [[buffer(8)]],
+    constant DecodeParams& p [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef Crews<T, D> C;
+  threadgroup real shared[BLOCK_HEADS * C::shared];
+  const uint width = p.results.width, splits = p.results.splits, crew = tid / C::lanes;
+
+  // Groups are [batch, key head, split, query, block], so that neighbours read the same keys.
+  group += p.results.first_group;
+  const uint batch = group / p.row_groups, blocks = (p.sharing + BLOCK_HEADS - 1) / BLOCK_HEADS;
+  const int64_t length = lengths[batch * p.lengths.stride];
+  const int64_t start = is_given(p.starts) ? starts[batch * p.starts.stride] : 0;
+  const uint block = group % blocks, within = group % p.row_groups / blocks;
+  const uint query = within % p.queries, split = within / p.queries % splits;
+  const uint key_head = within / p.queries / splits;
+  const uint head = key_head * p.sharing + block * BLOCK_HEADS;
+  const uint heads = min(uint(BLOCK_HEADS), p.sharing - block * BLOCK_HEADS);
+  const uint64_t row = (uint64_t(batch) * p.queries + query) * p.results.heads + head;
+
+  // Past the block's end its last head repeats, and is not stored.
+  Channels<C> queries[BLOCK_HEADS];
+  Mixture<C> mixtures[BLOCK_HEADS];
+  EACH(h, BLOCK_HEADS) {
+    device const T* own = q + offset_of(p.q, batch, head + min(uint(h), heads - 1), query);
+    load_row(queries[h], own, width, tid);
+    clear(mixtures[h]);
+  }
+  const Span span = keys_of_split(length, start, query, split, p);
+  if (span.count == 0 && splits > 1) {
+    for (uint h = tid; h < heads; h += C::threads) {
+      statistics[((row + h) * splits + split) * 2] = LOWEST;
+      statistics[((row + h) * splits + split) * 2 + 1] = 0.0f;
+    }
+    return;
+  }
+
+  keys += offset_of(p.keys, batch, key_head, 0);
+  values += offset_of(p.values, batch, key_head, 0);
+  for (uint turn = 0; turn < span.count; turn += C::count * TURN_ROWS) {
+    const uint first = turn + crew * TURN_ROWS;
+    Channels<C> key[TURN_ROWS], value[TURN_ROWS];
+    IN_TILE(j, TURN_ROWS) {
+      // Past the span's end its last key repeats, with no weight. Other slots may hold NaN.
+      const uint unwrapped = span.first + min(first + j, span.count - 1);
+      const uint slot = unwrapped < p.capacity ? unwrapped : unwrapped - p.capacity;
+      load_row(key[j], keys + slot * p.keys.token, width, tid);
+      load_row(value[j], values + slot * p.values.token, width, tid);
+    }
+    if (is_idle<C>(span.count - turn, tid)) break;
+    ByRow scores[BLOCK_HEADS], ones;
+    IN_TILE(j, TURN_ROWS) {
+      real product[BLOCK_HEADS] = {};
+      IN_TILE(a, C::accesses) {
+        EACH(h, BLOCK_HEADS) {
+          EACH(i, C::P::reals)
+            product[h] = fma(queries[h].at[a].v[i], key[j].at[a].v[i], product[h]);
+        }
+      }
+      EACH(h, BLOCK_HEADS) set_row(scores[h], j, across_lanes<Plus>(sum_of(product[h]), C::lanes));
+    }
+    finish_scores(scores, int(span.count - first), p);
+    EACH(i, TURN_REALS) ones.at[i] = splat(1.0f);
+    add_turn<BLOCK_HEADS>(mixtures, scores, value, ones);
+  }
+
+  EACH(h, BLOCK_HEADS) publish(shared + h * C::shared, mixtures[h], tid);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint h = crew; h < heads; h += C::count) {
+    Mixture<C> m;
+    merge(m, shared + h * C::shared, tid);
+    if (splits == 1) {
+      store_mean(y + (row + h) * width, m, row_scalar(sinks, p.results.sinks, head + h), width,
+                 tid);
+      continue;
+    }
+    const uint64_t at = (row + h) * splits + split;
+    IN_TILE(a, C::accesses) store(sums + at * width, crew_slot<C>(a, width, tid), m.sum.at[a]);
+    if (tid % C::lanes == 0) {
+      statistics[at * 2] = m.top;
+      statistics[at * 2 + 1] = sum_of(m.total);
+    }
+  }
+}
+
+// Mixes the splits' partial results, for COMBINED_CHANNELS channels of one head of one query. No
+// load depends on another: the sums of an empty split, which were never written, are read too.
+template <typename T>
+[[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_combine(
+    device const float* sums [[buffer(0)]],
+    device const float* statistics [[buffer(1)]],
+    device const AnyFloat* sinks [[buffer(2)]],
+    device T* y [[buffer(3)]],
+    constant SplitResults& p [[buffer(4)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  typedef Crews<float, COMBINED_CHANNELS> C;
+  threadgroup real shared[C::shared];
+  group += p.first_group;
+  const uint pieces = (p.width + COMBINED_CHANNELS - 1) / COMBINED_CHANNELS;
+  const uint row = group / pieces, column = group % pieces * COMBINED_CHANNELS;
+  const uint width = min(uint(COMBINED_CHANNELS), p.width - column), crew = tid / C::lanes;
+  sums += uint64_t(row) * p.splits * p.width + column;
+  statistics += uint64_t(row) * p.splits * 2;
+  const float sink = row_scalar(sinks, p.sinks, row % p.heads);
+
+  Mixture<C> m;
+  clear(m);
+  for (uint turn = 0; turn < p.splits; turn += C::count * TURN_ROWS) {
+    Channels<C> rows[TURN_ROWS];
+    ByRow tops, totals;
+    IN_TILE(j, TURN_ROWS) {
+      const uint wanted = turn + crew * TURN_ROWS + j, split = min(wanted, p.splits - 1);
+      const float top = statistics[2 * split];
+      set_row(tops, j, wanted == split ? top : -INFINITY);
+      set_row(totals, j, statistics[2 * split + 1]);
+      load_row(rows[j], sums + split * p.width, width, tid);
+    }
+    if (is_idle<C>(p.splits - turn, tid)) break;
+    IN_TILE(j, TURN_ROWS) {
+      const bool empty = of_row(totals, j) == 0.0f;
+      IN_TILE(a, C::accesses)
+        EACH(i, C::P::reals) rows[j].at[a].v[i] = empty ? splat(0.0f) : rows[j].at[a].v[i];
+    }
+    add_turn<1>(&m, &tops, rows, totals);
+  }
+
+  publish(shared, m, tid);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (crew > 0) return;
+  merge(m, shared, tid);
+  store_mean(y + uint64_t(row) * p.width + column, m, sink, width, tid);
+}
+
+// variants: rope_into_cache<T, W> for T in floats; W in T float
+// variants: decode_attention<T, D> for T in floats; D in 64 128 256
+// variants: decode_combine<T> for T in floats
