@@ -69,10 +69,11 @@ INLINE real logits_at(uint i, device const T* logits, Team team) {
 typedef Pack<16> HeldLogits;
 
 // Runs `statement` on each `real` of this thread's logits, as `x`, whose first expert is `e`.
+// To save branches, it looks for the row's end only at powers of two, and so may run past it.
 #define EACH_LOGIT(x, e, held, logits, team, statement)                    \
   EACH(i, HeldLogits::reals) {                                             \
     const uint e = expert_at(i, team);                                     \
-    if (e - team.rank >= team.width) break;                                \
+    if ((i & (i - 1)) == 0 && e - team.rank >= team.width) break;          \
     const real x = held.v[i];                                              \
     statement;                                                             \
   }                                                                        \

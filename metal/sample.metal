@@ -18,7 +18,17 @@ typedef Unrolled<PackOf<float>, PIECE_TOKENS / 32, 2> Scores;
   EACH(i, Scores::reals) \
     if (i < s.accesses * Scores::access_reals)
 
+// The run of `threads` GPU threads that this one is in. With a constant for a team's size, its
+// reductions have no branches.
+INLINE Team of_size(Team team, uint threads) {
+  team.size = SIMD_WIDTH > 1 ? threads : 1;
+  team.rank = team.tid % team.size;
+  return team;
+}
+
+// This thread's SIMD group, on a piece of its row.
 INLINE Team on_piece(Team team, uint piece, constant Vocabulary& vocabulary) {
+  team = of_size(team, SIMD_WIDTH);
   team.piece = piece;
   team.column = piece * PIECE_TOKENS;
   team.width = min(uint(PIECE_TOKENS), vocabulary.size - piece * PIECE_TOKENS);
@@ -82,11 +92,12 @@ INLINE Winner winner_of(Race race, Team team) {
 
 // Positive for the tokens of a `real` that were seen.
 INLINE real flags_at(device const uchar* seen, uint column, uint end) {
+  if (REAL_WIDTH == 1) return splat(float(seen[column < end ? column : 0]));
   real flags = splat(0.0f);
-  if (column + REAL_WIDTH <= end) {
+  if (column + REAL_WIDTH <= end) { // most have none
     uchar any = 0;
     EACH(j, REAL_WIDTH) any |= seen[column + j];
-    if (REAL_WIDTH == 1 || any == 0) return splat(float(any));
+    if (any == 0) return flags;
   }
   for (uint j = 0; j < REAL_WIDTH && column + j < end; ++j) {
     set_element(flags, j, float(seen[column + j]));
@@ -259,22 +270,20 @@ INLINE uint gather(device float* candidates,
                    device const float* tops,
                    constant Vocabulary& vocabulary,
                    Team team) {
-  Team crew = team; // the SIMD groups take the pieces in turn
-  crew.size = SIMD_WIDTH;
-  crew.rank = team.rank % SIMD_WIDTH;
   uint count = 0;
+  // The SIMD groups take the pieces in turn.
   for (uint n = team.rank / SIMD_WIDTH; n < vocabulary.pieces; n += team.size / SIMD_WIDTH) {
     if (tops[n] < least) continue;
-    const Team piece = on_piece(crew, n, vocabulary);
+    const Team piece = on_piece(team, n, vocabulary);
     EACH_SLOT(s, piece, Scores) {
       const Scores x = padded(load(scores + piece.column, s), s, -INFINITY);
       EACH_REAL(i, s) {
         const real keys = ranked(x.v[i]);
         if (max_of(keys) < least) continue;
-        for (uint j = 0; j < REAL_WIDTH; ++j) {
-          if (element(keys, j) < least) continue;
+        EACH(j, REAL_WIDTH) { // without a branch: one that falls short is overwritten
           candidates[count * team.size] = element(keys, j);
-          ids[count++ * team.size] = float(uint(piece.column) + column_at(s, i) + j);
+          ids[count * team.size] = float(uint(piece.column) + column_at(s, i) + j);
+          count += element(keys, j) >= least;
         }
       }
     }
@@ -295,7 +304,7 @@ template <typename F>
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[SCRATCH_FLOATS];
-  const Team team = team_of(p.rows, group, tid);
+  const Team team = of_size(team_of(p.rows, group, tid), MAX_THREADS);
   const uint pieces = p.vocabulary.pieces;
   tops += team.row * pieces;
   const Share own_tops = {tops + team.rank, (pieces + team.size - 1 - team.rank) / team.size};
@@ -341,12 +350,13 @@ template <typename F>
       cut.score = last.number;
       // Of the scores at the cut, the higher ids are ahead.
       const real room = (wanted - last.ahead) / weight_of(splat(cut.score), ByMass{top});
+      Share ties = {ids, 0};
       for (uint i = 0; i < own.count; ++i) {
-        if (candidates[i * team.size] != cut.score) ids[i * team.size] = -INFINITY;
+        if (candidates[i * team.size] == cut.score)
+          ids[ties.count++ * team.size] = ids[i * team.size];
       }
-      cut.id = search(Share{ids, own.count}, ByCount(), max(first_of(room), 1.0f), 0.0f,
-                      float(p.vocabulary.size), team, scratch)
-                   .number;
+      const float staying = max(first_of(room), 1.0f), size = float(p.vocabulary.size);
+      cut.id = search(ties, ByCount(), staying, 0.0f, size, team, scratch).number;
     }
   }
   if (!is_leader(team)) return;
@@ -438,7 +448,7 @@ template <typename F>
     constant ChooseParams& p [[buffer(3)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  const Team team = team_of(p.rows, group, tid);
+  const Team team = of_size(team_of(p.rows, group, tid), SIMD_WIDTH);
   Race race = new_race();
   EACH_SLOT(s, team, Scores) {
     enter(race, load(values + start(team, p.values), s), load(ids + start(team, p.ids), s), s);
