@@ -374,7 +374,7 @@ INLINE Scores kept(Scores x, Scores ids, Cut cut, float log_min_p) {
   EACH(i, Scores::reals) {
     const real score = x.v[i];
     const auto under_cut = (score < cut.score) | ((score == cut.score) & (ids.v[i] < cut.id));
-    x.v[i] = under_cut | (score - cut.top < log_min_p) ? splat(-INFINITY) : score;
+    x.v[i] = (under_cut | (score - cut.top < log_min_p)) ? splat(-INFINITY) : score;
   }
   return x;
 }
