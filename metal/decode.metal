@@ -6,19 +6,12 @@
 // The optional norm and the rotation of each head of q and k. k and v go into their token's slot.
 template <typename T, typename W>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope_into_cache(
-    device const T* q [[buffer(0)]],
-    device const T* k [[buffer(1)]],
-    device T* q_out [[buffer(2)]],
-    device T* keys [[buffer(3)]],
-    device const T* cosines [[buffer(4)]],
-    device const T* sines [[buffer(5)]],
-    device const W* q_weight [[buffer(6)]],
-    device const W* k_weight [[buffer(7)]],
-    device const T* v [[buffer(8)]],
-    device T* values [[buffer(9)]],
-    device const int64_t* lengths [[buffer(10)]],
-    constant CacheWriteParams& p [[buffer(11)]],
-    uint group [[threadgroup_position_in_grid]],
+    device const T* q [[buffer(0)]], device const T* k [[buffer(1)]], device T* q_out [[buffer(2)]],
+    device T* keys [[buffer(3)]], device const T* cosines [[buffer(4)]],
+    device const T* sines [[buffer(5)]], device const W* q_weight [[buffer(6)]],
+    device const W* k_weight [[buffer(7)]], device const T* v [[buffer(8)]],
+    device T* values [[buffer(9)]], device const int64_t* lengths [[buffer(10)]],
+    constant CacheWriteParams& p [[buffer(11)]], uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> P;
   threadgroup float scratch[SCRATCH_FLOATS];
@@ -57,8 +50,8 @@ INLINE int64_t later(int64_t a, int64_t b) {
 }
 
 // One split's share of the keys that a query sees. With few keys, the last splits get none.
-INLINE Span
-keys_of_split(int64_t length, int64_t start, uint query, uint split, constant DecodeParams& p) {
+INLINE Span keys_of_split(int64_t length, int64_t start, uint query, uint split,
+                          constant DecodeParams& p) {
   length = later(length, 0);
   const int64_t end = length - int64_t(p.queries - 1 - query);
   const int64_t first =
@@ -70,35 +63,26 @@ keys_of_split(int64_t length, int64_t start, uint query, uint split, constant De
   return {uint(uint64_t(first) % p.capacity) + before, min(each, seen - before)};
 }
 
-// Turns a turn's products into scores in base 2. Only its first `seen` keys count.
-INLINE void finish_scores(thread ByRow* x, int seen, constant DecodeParams& p) {
+// Turns a turn's products into scores in base 2.
+INLINE void finish_scores(thread ByRow* x, constant DecodeParams& p) {
   if (p.capped) {
-    EACH(h, BLOCK_HEADS)
-      EACH(i, TURN_REALS) x[h].at[i] = maths::tanh(x[h].at[i] * p.cap_scale);
+    IN_TILE(h, BLOCK_HEADS)
+      IN_TILE(i, TURN_REALS) x[h].at[i] = maths::tanh(x[h].at[i] * p.cap_scale);
   }
-  EACH(i, TURN_REALS) {
-    const real key = counting_from(float(i * REAL_WIDTH));
-    EACH(h, BLOCK_HEADS)
-      x[h].at[i] = key < float(seen) ? x[h].at[i] * (p.scale * LOG2_E) : splat(-INFINITY);
-  }
+  EACH(h, BLOCK_HEADS)
+    EACH(i, TURN_REALS) x[h].at[i] *= p.scale * LOG2_E;
 }
 
 // softmax(q K^T) V for one query and BLOCK_HEADS heads that share their keys, over one split of the
 // keys. With one split it stores y, and with more a partial result for `decode_combine`.
 template <typename T, int D>
 [[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_attention(
-    device const T* q [[buffer(0)]],
-    device const T* keys [[buffer(1)]],
-    device const T* values [[buffer(2)]],
-    device const int64_t* lengths [[buffer(3)]],
-    device const int64_t* starts [[buffer(4)]],
-    device const AnyFloat* sinks [[buffer(5)]],
-    device T* y [[buffer(6)]],
-    device float* sums [[buffer(7)]],
-    device float* statistics [[buffer(8)]],
-    constant DecodeParams& p [[buffer(9)]],
-    uint group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    device const T* q [[buffer(0)]], device const T* keys [[buffer(1)]],
+    device const T* values [[buffer(2)]], device const int64_t* lengths [[buffer(3)]],
+    device const int64_t* starts [[buffer(4)]], device const AnyFloat* sinks [[buffer(5)]],
+    device T* y [[buffer(6)]], device float* sums [[buffer(7)]],
+    device float* statistics [[buffer(8)]], constant DecodeParams& p [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   typedef Crews<T, D> C;
   threadgroup real shared[BLOCK_HEADS * C::shared];
   const uint width = p.results.width, splits = p.results.splits, crew = tid / C::lanes;
@@ -124,48 +108,44 @@ template <typename T, int D>
     clear(mixtures[h]);
   }
   const Span span = keys_of_split(length, start, query, split, p);
-  if (span.count == 0 && splits > 1) {
-    for (uint h = tid; h < heads; h += C::threads) {
-      statistics[((row + h) * splits + split) * 2] = LOWEST;
-      statistics[((row + h) * splits + split) * 2 + 1] = 0.0f;
-    }
-    return;
-  }
 
   keys += offset_of(p.keys, batch, key_head, 0);
   values += offset_of(p.values, batch, key_head, 0);
   for (uint turn = 0; turn < span.count; turn += C::count * TURN_ROWS) {
     const uint first = turn + crew * TURN_ROWS;
-    Channels<C> key[TURN_ROWS], value[TURN_ROWS];
-    IN_TILE(j, TURN_ROWS) {
+    const int left = int(span.count - first);
+    Fetched<C> key[TURN_ROWS], value[TURN_ROWS];
+    EACH_ROW(j, left) {
       // Past the span's end its last key repeats, with no weight. Other slots may hold NaN.
       const uint unwrapped = span.first + min(first + j, span.count - 1);
       const uint slot = unwrapped < p.capacity ? unwrapped : unwrapped - p.capacity;
-      load_row(key[j], keys + slot * p.keys.token, width, tid);
-      load_row(value[j], values + slot * p.values.token, width, tid);
+      fetch(key[j], keys + slot * p.keys.token, width, tid);
+      fetch(value[j], values + slot * p.values.token, width, tid);
     }
     if (is_idle<C>(span.count - turn, tid)) break;
-    ByRow scores[BLOCK_HEADS], ones;
-    IN_TILE(j, TURN_ROWS) {
+    ByRow scores[BLOCK_HEADS] = {}, ones;
+    EACH_ROW(j, left) {
       real product[BLOCK_HEADS] = {};
-      IN_TILE(a, C::accesses) {
-        EACH(h, BLOCK_HEADS) {
-          EACH(i, C::P::reals)
-            product[h] = fma(queries[h].at[a].v[i], key[j].at[a].v[i], product[h]);
-        }
+      EACH_PART(a, whole, C, width) {
+        const PackOf<T> k = part(key[j], a, whole, width);
+        EACH(h, BLOCK_HEADS)
+          EACH(i, C::P::reals) product[h] = fma(queries[h].at[a].v[i], k.v[i], product[h]);
       }
-      EACH(h, BLOCK_HEADS) set_row(scores[h], j, across_lanes<Plus>(sum_of(product[h]), C::lanes));
+      EACH(h, BLOCK_HEADS) of_row(scores[h], j) = across_lanes<Plus>(sum_of(product[h]), C::lanes);
     }
-    finish_scores(scores, int(span.count - first), p);
+    finish_scores(scores, p);
     EACH(i, TURN_REALS) ones.at[i] = splat(1.0f);
-    add_turn<BLOCK_HEADS>(mixtures, scores, value, ones);
+    add_turn<BLOCK_HEADS>(mixtures, scores, value, ones, left, width);
   }
 
-  EACH(h, BLOCK_HEADS) publish(shared + h * C::shared, mixtures[h], tid);
-  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (span.count > 0) {
+    EACH(h, BLOCK_HEADS) publish(shared + h * C::shared, mixtures[h], tid);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
   for (uint h = crew; h < heads; h += C::count) {
     Mixture<C> m;
-    merge(m, shared + h * C::shared, tid);
+    clear(m);
+    if (span.count > 0) merge(m, shared + h * C::shared, tid);
     if (splits == 1) {
       store_mean(y + (row + h) * width, m, row_scalar(sinks, p.results.sinks, head + h), width,
                  tid);
@@ -180,16 +160,13 @@ template <typename T, int D>
   }
 }
 
-// Mixes the splits' partial results, for COMBINED_CHANNELS channels of one head of one query. No
-// load depends on another: the sums of an empty split, which were never written, are read too.
+// Mixes the splits' partial results, for COMBINED_CHANNELS channels of one head of one query. It
+// reads the empty splits too, so that no load depends on another.
 template <typename T>
 [[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_combine(
-    device const float* sums [[buffer(0)]],
-    device const float* statistics [[buffer(1)]],
-    device const AnyFloat* sinks [[buffer(2)]],
-    device T* y [[buffer(3)]],
-    constant SplitResults& p [[buffer(4)]],
-    uint group [[threadgroup_position_in_grid]],
+    device const float* sums [[buffer(0)]], device const float* statistics [[buffer(1)]],
+    device const AnyFloat* sinks [[buffer(2)]], device T* y [[buffer(3)]],
+    constant SplitResults& p [[buffer(4)]], uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef Crews<float, COMBINED_CHANNELS> C;
   threadgroup real shared[C::shared];
@@ -204,27 +181,24 @@ template <typename T>
   Mixture<C> m;
   clear(m);
   for (uint turn = 0; turn < p.splits; turn += C::count * TURN_ROWS) {
-    Channels<C> rows[TURN_ROWS];
-    ByRow tops, totals;
-    IN_TILE(j, TURN_ROWS) {
-      const uint wanted = turn + crew * TURN_ROWS + j, split = min(wanted, p.splits - 1);
-      const float top = statistics[2 * split];
-      set_row(tops, j, wanted == split ? top : -INFINITY);
-      set_row(totals, j, statistics[2 * split + 1]);
-      load_row(rows[j], sums + split * p.width, width, tid);
+    const uint first = turn + crew * TURN_ROWS;
+    const int left = int(p.splits - first);
+    Fetched<C> rows[TURN_ROWS];
+    ByRow tops = {}, totals = {};
+    EACH_ROW(j, left) {
+      const uint split = min(first + j, p.splits - 1);
+      of_row(tops, j) = statistics[2 * split];
+      of_row(totals, j) = statistics[2 * split + 1];
+      fetch(rows[j], sums + split * p.width, width, tid);
     }
     if (is_idle<C>(p.splits - turn, tid)) break;
-    IN_TILE(j, TURN_ROWS) {
-      const bool empty = of_row(totals, j) == 0.0f;
-      IN_TILE(a, C::accesses)
-        EACH(i, C::P::reals) rows[j].at[a].v[i] = empty ? splat(0.0f) : rows[j].at[a].v[i];
-    }
-    add_turn<1>(&m, &tops, rows, totals);
+    add_turn<1>(&m, &tops, rows, totals, left, width);
   }
 
   publish(shared, m, tid);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   if (crew > 0) return;
+  clear(m);
   merge(m, shared, tid);
   store_mean(y + uint64_t(row) * p.width + column, m, sink, width, tid);
 }

@@ -9,12 +9,16 @@
 
 #include "params/decode.h"
 
-// A turn's scores fill this many `real`s: four floats on a GPU, and one register on a CPU.
-#define TURN_REALS (REAL_WIDTH == 1 ? 4 : 1)
-#define TURN_ROWS (TURN_REALS * REAL_WIDTH)
+// The rows of a crew's turn, and the `real`s that their scores fill.
+#define TURN_ROWS (SIMD_WIDTH == 1 ? 32 : 4)
+#define TURN_REALS (TURN_ROWS / REAL_WIDTH)
+
+// A loop over a turn's rows, when `left` rows remain. A GPU's has no branch, and takes them all.
+#define EACH_ROW(j, left) IN_TILE(j, SIMD_WIDTH > 1 ? TURN_ROWS : min(left, TURN_ROWS))
 
 template <typename T, int D>
 struct Crews {
+  typedef T Element;
   typedef PackOf<T> P;
   enum {
     threads = SIMD_WIDTH == 1 ? 1 : DECODE_THREADS,
@@ -27,9 +31,22 @@ struct Crews {
 
 // This thread's slot for access `a` of a row.
 template <typename C>
-INLINE Slot<typename C::P> crew_slot(int a, uint width, uint tid) {
+INLINE Slot<typename C::P> crew_slot(int a, uint width, uint tid, bool whole = false) {
   const uint column = a * C::lanes * C::P::access_size;
-  return {column, width, C::lanes, tid % C::lanes, ALIGNED != 0, 1, false};
+  return {column, width, C::lanes, tid % C::lanes, ALIGNED != 0, 1, whole};
+}
+
+// An inner loop over the accesses `a` of a row. A CPU first takes those that are `whole`, without
+// bounds checks, and then the row's end. A GPU's are all masked.
+#define EACH_PART(a, whole, C, width)                                                  \
+  UNROLL for (int whole = SIMD_WIDTH == 1; whole >= 0; --whole)                        \
+      IN_TILE(a,                                                                       \
+              SIMD_WIDTH > 1 ? uint(C::accesses)                                       \
+                             : parts_end(whole, width)) if (SIMD_WIDTH > 1 || whole || \
+                                                            uint(a) == width / REAL_WIDTH)
+
+INLINE uint parts_end(bool whole, uint width) {
+  return whole ? width / REAL_WIDTH : width % REAL_WIDTH ? width / REAL_WIDTH + 1 : 0;
 }
 
 // A thread's part of one row.
@@ -41,6 +58,25 @@ struct Channels {
 template <typename C, typename T>
 INLINE void load_row(thread Channels<C>& x, device const T* row, uint width, uint tid) {
   IN_TILE(a, C::accesses) x.at[a] = load(row, crew_slot<C>(a, width, tid));
+}
+
+// A row of a turn. A GPU loads it ahead, so that all of the turn's loads wait together. A CPU has
+// too few registers for that, and loads each part where it is used.
+template <typename C>
+struct Fetched {
+  device const typename C::Element* row;
+  Channels<C> ahead;
+};
+
+template <typename C, typename T>
+INLINE void fetch(thread Fetched<C>& x, device const T* row, uint width, uint tid) {
+  x.row = row;
+  if (SIMD_WIDTH > 1) load_row(x.ahead, row, width, tid);
+}
+
+template <typename C>
+INLINE typename C::P part(thread const Fetched<C>& x, int a, bool whole, uint width) {
+  return SIMD_WIDTH > 1 ? x.ahead.at[a] : load(x.row, crew_slot<C>(a, width, 0, whole));
 }
 
 // Whether this thread's SIMD group has no row in a turn of `rows`. Skipping such a turn after its
@@ -55,11 +91,8 @@ INLINE bool is_idle(uint rows, uint tid) {
 struct ByRow {
   real at[TURN_REALS];
 };
-INLINE float of_row(thread const ByRow& x, int row) {
-  return element(x.at[row / REAL_WIDTH], row % REAL_WIDTH);
-}
-INLINE void set_row(thread ByRow& x, int row, float value) {
-  set_element(x.at[row / REAL_WIDTH], row % REAL_WIDTH, value);
+INLINE thread float& of_row(thread ByRow& x, int row) {
+  return reinterpret_cast<thread float*>(x.at)[row];
 }
 
 // A row's weight is 2^(score - top).
@@ -77,32 +110,37 @@ INLINE void clear(thread Mixture<C>& m) {
   IN_TILE(a, C::accesses) m.sum.at[a] = filled<typename C::P>(0.0f);
 }
 
-// Adds one turn's rows to H mixtures, each by scores of its own. A row that is itself a weighted
-// sum counts for the total of its weights, and any other for 1.
+// Adds one turn's rows to H mixtures, each by scores of its own. Rows from `left` on get no weight.
+// A row that is itself a weighted sum counts for the total of its weights, and any other for 1.
 template <int H, typename C>
-INLINE void add_turn(thread Mixture<C>* m,
-                     thread const ByRow* scores,
-                     thread const Channels<C>* rows,
-                     ByRow counts) {
+INLINE void add_turn(thread Mixture<C>* m, thread ByRow* scores, thread const Fetched<C>* rows,
+                     ByRow counts, int left, uint width) {
   ByRow weights[H];
   float rescale[H];
   EACH(h, H) {
-    float top = m[h].top;
-    EACH(i, TURN_REALS) top = max(top, max_of(scores[h].at[i]));
+    real tops = splat(m[h].top);
+    IN_TILE(i, TURN_REALS) {
+      const real row = counting_from(float(i * REAL_WIDTH));
+      scores[h].at[i] = row < float(left) ? scores[h].at[i] : splat(-INFINITY);
+      tops = max(tops, scores[h].at[i]);
+    }
+    const float top = max_of(tops);
     rescale[h] = first_of(power_of_two(splat(m[h].top - top)));
     m[h].top = top;
     m[h].total *= rescale[h];
-    EACH(i, TURN_REALS) {
+    IN_TILE(i, TURN_REALS) {
       weights[h].at[i] = power_of_two(scores[h].at[i] - top);
       m[h].total += weights[h].at[i] * counts.at[i];
     }
   }
-  IN_TILE(a, C::accesses) {
-    EACH(h, H) {
-      typename C::P sum = m[h].sum.at[a] * rescale[h];
-      EACH(j, TURN_ROWS) sum = mad(rows[j].at[a], of_row(weights[h], j), sum);
-      m[h].sum.at[a] = sum;
+  EACH_PART(a, whole, C, width) {
+    typename C::P sum[H];
+    EACH(h, H) sum[h] = m[h].sum.at[a] * rescale[h];
+    EACH_ROW(j, left) {
+      const typename C::P row = part(rows[j], a, whole, width);
+      EACH(h, H) sum[h] = mad(row, of_row(weights[h], j), sum[h]);
     }
+    EACH(h, H) m[h].sum.at[a] = sum[h];
   }
 }
 
@@ -116,11 +154,10 @@ INLINE void publish(threadgroup real* shared, thread const Mixture<C>& m, uint t
   }
 }
 
-// Makes `m` the mixture of all the crews' rows.
+// Makes `m`, which is clear, the mixture of all the crews' rows.
 template <typename C>
 INLINE void merge(thread Mixture<C>& m, threadgroup const real* shared, uint tid) {
   shared += tid % C::lanes;
-  clear(m);
   EACH(crew, C::count) m.top = max(m.top, first_of(shared[crew * C::lanes]));
   EACH(crew, C::count) {
     threadgroup const real* theirs = shared + crew * C::lanes;
