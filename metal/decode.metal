@@ -6,12 +6,19 @@
 // The optional norm and the rotation of each head of q and k. k and v go into their token's slot.
 template <typename T, typename W>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope_into_cache(
-    device const T* q [[buffer(0)]], device const T* k [[buffer(1)]], device T* q_out [[buffer(2)]],
-    device T* keys [[buffer(3)]], device const T* cosines [[buffer(4)]],
-    device const T* sines [[buffer(5)]], device const W* q_weight [[buffer(6)]],
-    device const W* k_weight [[buffer(7)]], device const T* v [[buffer(8)]],
-    device T* values [[buffer(9)]], device const int64_t* lengths [[buffer(10)]],
-    constant CacheWriteParams& p [[buffer(11)]], uint group [[threadgroup_position_in_grid]],
+    device const T* q [[buffer(0)]],
+    device const T* k [[buffer(1)]],
+    device T* q_out [[buffer(2)]],
+    device T* keys [[buffer(3)]],
+    device const T* cosines [[buffer(4)]],
+    device const T* sines [[buffer(5)]],
+    device const W* q_weight [[buffer(6)]],
+    device const W* k_weight [[buffer(7)]],
+    device const T* v [[buffer(8)]],
+    device T* values [[buffer(9)]],
+    device const int64_t* lengths [[buffer(10)]],
+    constant CacheWriteParams& p [[buffer(11)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> P;
   threadgroup float scratch[SCRATCH_FLOATS];
@@ -50,8 +57,8 @@ INLINE int64_t later(int64_t a, int64_t b) {
 }
 
 // One split's share of the keys that a query sees. With few keys, the last splits get none.
-INLINE Span keys_of_split(int64_t length, int64_t start, uint query, uint split,
-                          constant DecodeParams& p) {
+INLINE Span
+keys_of_split(int64_t length, int64_t start, uint query, uint split, constant DecodeParams& p) {
   length = later(length, 0);
   const int64_t end = length - int64_t(p.queries - 1 - query);
   const int64_t first =
@@ -77,12 +84,18 @@ INLINE void finish_scores(thread ByRow* x, constant DecodeParams& p) {
 // keys. With one split it stores y, and with more a partial result for `decode_combine`.
 template <typename T, int D>
 [[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_attention(
-    device const T* q [[buffer(0)]], device const T* keys [[buffer(1)]],
-    device const T* values [[buffer(2)]], device const int64_t* lengths [[buffer(3)]],
-    device const int64_t* starts [[buffer(4)]], device const AnyFloat* sinks [[buffer(5)]],
-    device T* y [[buffer(6)]], device float* sums [[buffer(7)]],
-    device float* statistics [[buffer(8)]], constant DecodeParams& p [[buffer(9)]],
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const T* q [[buffer(0)]],
+    device const T* keys [[buffer(1)]],
+    device const T* values [[buffer(2)]],
+    device const int64_t* lengths [[buffer(3)]],
+    device const int64_t* starts [[buffer(4)]],
+    device const AnyFloat* sinks [[buffer(5)]],
+    device T* y [[buffer(6)]],
+    device float* sums [[buffer(7)]],
+    device float* statistics [[buffer(8)]],
+    constant DecodeParams& p [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   typedef Crews<T, D> C;
   threadgroup real shared[BLOCK_HEADS * C::shared];
   const uint width = p.results.width, splits = p.results.splits, crew = tid / C::lanes;
@@ -164,9 +177,12 @@ template <typename T, int D>
 // reads the empty splits too, so that no load depends on another.
 template <typename T>
 [[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_combine(
-    device const float* sums [[buffer(0)]], device const float* statistics [[buffer(1)]],
-    device const AnyFloat* sinks [[buffer(2)]], device T* y [[buffer(3)]],
-    constant SplitResults& p [[buffer(4)]], uint group [[threadgroup_position_in_grid]],
+    device const float* sums [[buffer(0)]],
+    device const float* statistics [[buffer(1)]],
+    device const AnyFloat* sinks [[buffer(2)]],
+    device T* y [[buffer(3)]],
+    constant SplitResults& p [[buffer(4)]],
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef Crews<float, COMBINED_CHANNELS> C;
   threadgroup real shared[C::shared];

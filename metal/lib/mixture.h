@@ -38,14 +38,16 @@ INLINE Slot<typename C::P> crew_slot(int a, uint width, uint tid, bool whole = f
 
 // An inner loop over the accesses `a` of a row. A CPU first takes those that are `whole`, without
 // bounds checks, and then the row's end. A GPU's are all masked.
-#define EACH_PART(a, whole, C, width)                                                  \
-  UNROLL for (int whole = SIMD_WIDTH == 1; whole >= 0; --whole)                        \
-      IN_TILE(a,                                                                       \
-              SIMD_WIDTH > 1 ? uint(C::accesses)                                       \
-                             : parts_end(whole, width)) if (SIMD_WIDTH > 1 || whole || \
-                                                            uint(a) == width / REAL_WIDTH)
+#define EACH_PART(a, whole, C, width)                           \
+  UNROLL for (int whole = SIMD_WIDTH == 1; whole >= 0; --whole) \
+      EACH_PART_OF_PASS(a, whole, C, width)
+#define EACH_PART_OF_PASS(a, whole, C, width) \
+  IN_TILE(a, parts_end<C>(whole, width))      \
+    if (SIMD_WIDTH > 1 || whole || uint(a) == width / REAL_WIDTH)
 
+template <typename C>
 INLINE uint parts_end(bool whole, uint width) {
+  if (SIMD_WIDTH > 1) return C::accesses;
   return whole ? width / REAL_WIDTH : width % REAL_WIDTH ? width / REAL_WIDTH + 1 : 0;
 }
 
@@ -113,8 +115,12 @@ INLINE void clear(thread Mixture<C>& m) {
 // Adds one turn's rows to H mixtures, each by scores of its own. Rows from `left` on get no weight.
 // A row that is itself a weighted sum counts for the total of its weights, and any other for 1.
 template <int H, typename C>
-INLINE void add_turn(thread Mixture<C>* m, thread ByRow* scores, thread const Fetched<C>* rows,
-                     ByRow counts, int left, uint width) {
+INLINE void add_turn(thread Mixture<C>* m,
+                     thread ByRow* scores,
+                     thread const Fetched<C>* rows,
+                     ByRow counts,
+                     int left,
+                     uint width) {
   ByRow weights[H];
   float rescale[H];
   EACH(h, H) {

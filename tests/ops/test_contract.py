@@ -146,6 +146,16 @@ def test_autograd_notices_a_written_input_and_an_expanded_one_is_refused(entry, 
             invoke(entry.wrapper, arguments | {name: tensor[:1].expand_as(tensor)})
 
 
+@each([e for e in DISTINCT if e.written])
+def test_the_checker_sees_an_input_that_was_not_written(entry):
+    case = typical(entry)
+    before, after = build(case, "cpu"), build(case, "cpu")
+    outputs = invoke(entry.wrapper, after)
+    for name in entry.written:
+        with pytest.raises(AssertionError, match=f"^{name} is wrong"):
+            check_outputs(case, before, outputs, after=after | {name: before[name]})
+
+
 @each(WITH_GRADIENT)
 def test_a_gradient_is_the_same_when_other_inputs_are_frozen(entry, device):
     def gradients(wanted):
