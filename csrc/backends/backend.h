@@ -20,6 +20,9 @@ struct Traits {
   uint32_t key_tile_size;           // of untuned attention
   bool simd_group_matvec = false;   // one SIMD group takes whole rows of a matrix-vector product
   uint64_t slice_work = UINT64_MAX; // the most for one launch, where a watchdog times them
+  // From this many tokens on, 16-bit linear layers take matrix tiles. See metal/lib/strips.h.
+  uint32_t least_tiled_tokens = UINT32_MAX;
+  uint32_t strip_threads = 1; // STRIP_THREADS there
 };
 
 struct Dispatch {

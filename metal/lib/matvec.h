@@ -7,9 +7,9 @@
 
 // A team's rows of a dense matrix. `add_products` reads weights only through `load_weights`, and
 // gives `at` to its loop as a hint, so another format of weights needs just those two.
-template <typename T>
+template <typename T, int N = TEAM_ROWS>
 struct WeightRows {
-  device const T* at[TEAM_ROWS];
+  device const T* at[N];
 };
 
 template <typename P, typename T>
@@ -26,9 +26,9 @@ INLINE WeightRows<T> rows_from(device const T* matrix, int64_t stride, uint firs
 }
 
 // For a gated activation: the first half of gate's rows, and then the same rows of up.
-template <typename T>
-INLINE WeightRows<T> halves_of(WeightRows<T> gate, WeightRows<T> up) {
-  EACH(r, TEAM_ROWS / 2) gate.at[TEAM_ROWS / 2 + r] = up.at[r];
+template <typename T, int N>
+INLINE WeightRows<T, N> halves_of(WeightRows<T, N> gate, WeightRows<T, N> up) {
+  EACH(r, N / 2) gate.at[N / 2 + r] = up.at[r];
   return gate;
 }
 

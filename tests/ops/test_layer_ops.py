@@ -126,7 +126,7 @@ def test_a_matrix_of_many_rows(tokens, at_once, device):
     assert kernels_of(lambda: mt.linear(*inputs)) == [f"linear_{at_once}_float_float_float"]
 
 
-def test_more_than_eight_tokens_go_to_torch(device):
+def test_more_than_eight_tokens_in_float32_go_to_torch(device):
     x = torch.ones(9, 8, device=device)
     assert kernels_of(lambda: mt.linear(x[:8], x)) == ["linear_4_float_float_float"]
     assert kernels_of(lambda: mt.linear(x, x)) == ["aten::linear"]

@@ -9,6 +9,9 @@ from torch_metaltile.manifest.calls import build, mapped
 from torch_metaltile.manifest.verify import verify
 
 from ..helpers import ENTRIES, combinations, typical
+from .test_linear_tiles import tiled_tokens
+
+DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat": torch.bfloat16}
 
 
 def misaligned(tensor):
@@ -37,6 +40,15 @@ def needs_huge_table_on_mps(variant):
     return variant.kernel.name == "embedding_backward" and "int64_t" in variant.arguments
 
 
+def is_used_on(device, variant):
+    """Which kernel of a linear layer takes a number of tokens depends on the device."""
+    if variant.source.name != "linear":
+        return device != "mps" or not needs_huge_table_on_mps(variant)
+    at_a_time, dtype = variant.arguments[:2]
+    tiled = tiled_tokens(device, DTYPES[dtype])
+    return bool(tiled) if variant.name.startswith("tiled_") else int(at_a_time) not in tiled
+
+
 @pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
 def test_every_variant_runs(family, device):
     with mt.record_launches() as launches:
@@ -49,7 +61,7 @@ def test_every_variant_runs(family, device):
                     )
     forms = [True] if device == "cpu" else [True, False]
     ran = {(launch.kernel, launch.aligned) for launch in launches}
-    expected = [v for v in family.variants if device != "mps" or not needs_huge_table_on_mps(v)]
+    expected = [v for v in family.variants if is_used_on(device, v)]
     # No entry's op calls this one. It has no vector access, and test_sample.py runs it.
     expected = [v for v in expected if v.kernel.name != "append_token"]
     assert {(v.name, aligned) for v in expected for aligned in forms} - ran == set()

@@ -62,7 +62,7 @@ def test_decoding_matches_on_a_left_padded_batch(family, device):
 @torch.no_grad()
 def test_a_16_bit_prompt_on_the_cpu_goes_through_our_linear_ops(family):
     stock, ours = pair(family, dtype=torch.float16)
-    inputs = left_padded("cpu", length=9)
+    inputs = left_padded("cpu", length=17)  # more tokens in all than our own kernels take
     real = inputs["attention_mask"].bool()
     assert_close(ours(**inputs).logits[real], stock(**inputs).logits[real], 6 * 2.0**-10)
     launched = ours_in(lambda: ours(**inputs))

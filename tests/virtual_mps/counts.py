@@ -13,6 +13,7 @@ import torch_metaltile as mt
 # The threadgroups of these kernels are alike, or repeat with the few pieces of a row.
 SAMPLED_GROUPS = 4
 EXPERTS, CHOSEN = 128, 8
+TOKENS = (1, 2, 3, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ ROWS = [
     *((rms_norm, {"tokens": 512, "width": width}) for width in (1024, 2560, 4096, 5120)),
     (add_rms_norm, {"tokens": 512, "width": 4096}),
     (silu_mul, {"tokens": 512, "width": 14336}),
-    *((linear, {"tokens": tokens, "width": 4096, "outputs": 4096}) for tokens in (1, 2, 3, 4)),
+    *((linear, {"tokens": tokens, "width": 4096, "outputs": 4096}) for tokens in TOKENS),
     (linear, {"tokens": 1, "width": 2560, "outputs": 4096}),
     (linear, {"tokens": 1, "width": 14336, "outputs": 4096}),
     (linear, {"tokens": 1, "width": 4096, "outputs": 128}),

@@ -57,10 +57,24 @@ def test_one_simd_group_takes_four_rows_unless_they_are_few(width):
     assert few.masked_share <= 0.2
 
 
-@pytest.mark.parametrize("tokens", [2, 3, 6])
+@pytest.mark.parametrize("tokens", [2, 3])
 def test_tokens_are_not_rounded_up_to_four(tokens):
     one, some = count(counts.linear(1024)), count(counts.linear(1024, tokens=tokens))
     assert some.simd_operations == tokens * one.simd_operations
+
+
+@pytest.mark.parametrize(("tokens", "groups"), [(6, 1), (9, 2), (17, 3), (32, 4)])
+def test_tiles_multiply_only_the_groups_that_have_tokens(tokens, groups):
+    one, some = (count(counts.linear(1024, tokens=n)) for n in (8, tokens))
+    assert some.simd_operations == groups * one.simd_operations
+
+
+def test_a_small_matrix_is_spread_over_many_threadgroups():
+    few, many = (count(counts.linear(1024, outputs, tokens=8)) for outputs in (512, 4096))
+    assert (few.threads // few.group_size, many.threads // many.group_size) == (
+        512 // 8,
+        4096 // 32,
+    )
 
 
 def test_each_chosen_expert_has_a_simd_group():

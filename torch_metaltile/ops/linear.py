@@ -1,7 +1,7 @@
 """Linear layers, fused with the norm before them and the activation or residual add after.
 
-Up to 8 tokens take one launch. More tokens, or a call that needs gradients, go through torch's
-matrix product and the separate ops.
+Up to 8 tokens take one launch, and on most devices our kernels take up to 32 in 16 bits. More
+tokens, or a call that needs gradients, go through torch's matrix product and the separate ops.
 """
 
 from collections.abc import Sequence
@@ -31,6 +31,12 @@ def linear(
     """`x @ weight.T + bias + residual`, in one launch for up to 8 tokens.
 
     `residual` has the shape of the result, and may be float32 when the rest is not.
+
+    In 16 bits, this op, `multi_linear` and `gated_linear` multiply up to 32 tokens on matrix tiles:
+    from 3 tokens on NVIDIA GPUs of compute capability 8.0 or later, from 6 on Apple GPUs, and from
+    7 on x86 processors with AVX2 for which torch has no 16-bit matrix kernels. Above 8 tokens, a
+    norm is a launch of its own. Any other call of more than 8 tokens goes through torch's matrix
+    product.
     """
     return ops().linear(x, weight, bias, residual)
 

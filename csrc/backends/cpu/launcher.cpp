@@ -78,7 +78,8 @@ class CpuBackend : public Backend {
             .row_elements = UINT32_MAX,
             .resident_groups = 32,
             .tile_rows = 2 * floats_in_a_register,
-            .key_tile_size = 1};
+            .key_tile_size = 1,
+            .least_tiled_tokens = 7};
   }
 
   void prepare(const Variant& variant, bool, c10::Device) override { entry_of(variant); }

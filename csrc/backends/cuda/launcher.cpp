@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "backends/backend.h"
+#include "layout.h"
 
 namespace metaltile::cuda {
 namespace {
@@ -106,6 +107,7 @@ class Gpu {
     check(driver().cuDeviceGet(&device_, index), "the device");
     check(driver().cuDevicePrimaryCtxRetain(&context, device_), "the context");
     multiprocessors = attribute(MULTIPROCESSOR_COUNT);
+    capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
   }
 
   void* function(const Variant& variant, bool aligned) {
@@ -114,6 +116,7 @@ class Gpu {
 
   void* context = nullptr;
   uint32_t multiprocessors;
+  int capability;
 
  private:
   int attribute(int which) const {
@@ -123,7 +126,6 @@ class Gpu {
   }
 
   void* load(const Variant& variant, bool aligned) const {
-    const int capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
     const std::string code = catalogue().cuda_code(variant, aligned, capability);
     const DespiteCapture allowed;
     void *module = nullptr, *function = nullptr;
@@ -144,7 +146,9 @@ class CudaBackend : public Backend {
             .row_elements = UINT32_MAX,
             .resident_groups = 4 * gpu(device).multiprocessors,
             .tile_rows = 16,
-            .key_tile_size = 2};
+            .key_tile_size = 2,
+            .least_tiled_tokens = gpu(device).capability >= 80 ? 3 : UINT32_MAX,
+            .strip_threads = MAX_THREADS};
   }
 
   void prepare(const Variant& variant, bool aligned, c10::Device device) override {

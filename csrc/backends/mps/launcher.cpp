@@ -3,6 +3,7 @@
 
 #include "backends/backend.h"
 #include "backends/mps/bridge.h"
+#include "layout.h"
 
 namespace metaltile::mps {
 namespace {
@@ -28,7 +29,9 @@ class MpsBackend : public Backend {
             .tile_rows = 8,
             .key_tile_size = 1,
             .simd_group_matvec = true,
-            .slice_work = WORK_IN_A_COMMIT};
+            .slice_work = WORK_IN_A_COMMIT,
+            .least_tiled_tokens = 6,
+            .strip_threads = SMALL_TILE_GROUP};
   }
 
   // The storage's pointer is a Metal buffer object, which names the memory but is not its address.

@@ -20,7 +20,6 @@ constexpr int64_t LEAST_TOKENS_IN_FLOAT = 12;
 constexpr int64_t PIECE_TOKENS = 128;
 constexpr int64_t PIECE_WEIGHTS = 1 << 16;
 
-// On x86 without oneDNN's kernels for the dtype, torch takes one dot product at a time.
 bool lacks_kernels(const char* question) {
   const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
   const std::string processor = at::get_cpu_capability();
@@ -28,10 +27,8 @@ bool lacks_kernels(const char* question) {
 }
 
 bool is_faster_in_float(const Tensor& x) {
-  if (!x.is_cpu() || x.numel() < LEAST_TOKENS_IN_FLOAT * x.size(-1)) return false;
-  static const bool bfloat = lacks_kernels("mkldnn::_is_mkldnn_bf16_supported");
-  static const bool half = lacks_kernels("mkldnn::_is_mkldnn_fp16_supported");
-  return x.scalar_type() == at::kBFloat16 ? bfloat : x.scalar_type() == at::kHalf && half;
+  return x.is_cpu() && x.numel() >= LEAST_TOKENS_IN_FLOAT * x.size(-1) &&
+      is_slow_on_cpu(x.scalar_type());
 }
 
 Tensor linear_in_float(const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -68,6 +65,12 @@ Tensor linear_on_mps(const Tensor& x, const Tensor& weight, const Tensor& bias) 
 }
 
 } // namespace
+
+bool is_slow_on_cpu(ScalarType dtype) {
+  static const bool bfloat = lacks_kernels("mkldnn::_is_mkldnn_bf16_supported");
+  static const bool half = lacks_kernels("mkldnn::_is_mkldnn_fp16_supported");
+  return dtype == at::kBFloat16 ? bfloat : dtype == at::kHalf && half;
+}
 
 const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b) {
   const int64_t terms = a.size(1), step = MOST_TERMS_ON_MPS;

@@ -4,6 +4,9 @@
 
 namespace metaltile {
 
+// Whether torch takes one dot product at a time, as on x86 without oneDNN's kernels for the dtype.
+bool is_slow_on_cpu(ScalarType dtype);
+
 // Writes a b into `product`, and returns that.
 const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b);
 

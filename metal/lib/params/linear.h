@@ -9,9 +9,14 @@
 #define MOST_TOKENS 8
 // More tokens than this go to torch's matrix product on every device.
 #define MOST_ROWS 32
-// A kernel multiplies each weight that it loads by up to this many tokens.
+// A matrix-vector kernel multiplies each weight that it loads by up to this many tokens.
 #define MOST_TOKENS_AT_ONCE 4
 #define MOST_MATRICES 3
+// On matrix tiles, a threadgroup takes up to this many rows of weights. With as many as there can
+// be tokens, it reads no more of the tokens from the cache than of the weights from memory.
+#define STRIP_ROWS 32
+// The tokens of one matrix tile.
+#define GROUP_TOKENS 8
 
 enum Activation { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH };
 
@@ -26,23 +31,27 @@ struct Vectors {
 struct WeightMatrix {
   int64_t stride;
   uint32_t rows;
-  uint32_t first_block; // of TEAM_ROWS rows, counted over all the matrices
+  uint32_t first_block; // counted over all the matrices
   uint32_t has_bias;
   uint32_t unused;
 };
 
 struct LinearParams {
-  Rows blocks; // one for every TEAM_ROWS rows of weights
+  Rows blocks; // one for every `block_rows` rows of a matrix
   Vectors x;
   WeightMatrix matrices[MOST_MATRICES];
   Operand residual;
+  uint32_t block_rows;
+  uint32_t unused;
 };
 
 struct GatedLinearParams {
-  Rows blocks; // one for every TEAM_ROWS rows of weights
+  Rows blocks; // one for every `block_rows` rows of both gate and up
   Vectors x;
   Operand gate;
   Operand up;
   uint32_t rows;
   uint32_t activation;
+  uint32_t block_rows;
+  uint32_t unused;
 };
