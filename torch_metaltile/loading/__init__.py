@@ -1,0 +1,1 @@
+"""Checkpoints in, patched models out. Transformers is imported only when a function needs it."""

@@ -1,0 +1,181 @@
+"""`torch.nn.Module`s that call the ops."""
+
+from typing import Literal, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..ops import DEVICES, FLOATS, as_dtype
+from ..ops.gate import gelu_mul, silu_mul
+from ..ops.loss import Reduction, cross_entropy, linear_cross_entropy
+from ..ops.norm import rms_norm
+from ..ops.unary import Approximate
+from .packed import PackedWeight
+
+__all__ = [
+    "CrossEntropyLoss",
+    "GeGLU",
+    "LinearCrossEntropyLoss",
+    "PackedWeight",
+    "RMSNorm",
+    "SwiGLU",
+]
+
+# The devices on which autocast runs torch's RMS norm in float32.
+_WIDENS_NORM = tuple(
+    device
+    for device in DEVICES
+    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device.upper()}")
+)
+
+
+def _suits_our_ops(tensor: Tensor) -> bool:
+    """Our ops take plain, dense tensors, and have no rules for `torch.func` or forward mode."""
+    return (
+        tensor.dtype in FLOATS
+        and tensor.device.type in DEVICES
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not hasattr(type(tensor), "__tensor_flatten__")  # a wrapper, such as DTensor
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
+
+
+def torch_rms_norm(module: torch.nn.RMSNorm, x: Tensor) -> Tensor:
+    """What `torch.nn.RMSNorm` computes: in one launch, or else by torch's own function."""
+    shape, weight, eps = tuple(module.normalized_shape), module.weight, module.eps
+    if not (
+        _suits_our_ops(x)
+        and shape
+        and x.shape[-len(shape) :] == shape
+        and (weight is None or (_suits_our_ops(weight) and weight.shape == shape))
+        and (eps is None or eps >= 0)
+    ):
+        return F.rms_norm(x, list(shape), weight, eps)
+    # Torch takes the epsilon of the type that it computes in, for 16-bit inputs too.
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    device = x.device.type
+    dtype = torch.float32 if device in _WIDENS_NORM and torch.is_autocast_enabled(device) else None
+    if len(shape) == 1:
+        return rms_norm(x, weight, eps, out_dtype=dtype)
+    flat = None if weight is None else weight.flatten()
+    return rms_norm(x.flatten(-len(shape)), flat, eps, out_dtype=dtype).view(x.shape)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """A drop-in for `torch.nn.RMSNorm`, with the same arguments and state.
+
+    What the kernel does not take, such as float64 or a call under `torch.func`, goes to torch.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch_rms_norm(self, x)
+
+
+class SwiGLU(torch.nn.Module):
+    """`silu_mul(gate, up)`. Given one tensor, its halves are the gate and the up."""
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        return silu_mul(*_gate_and_up(gate, up))
+
+
+class GeGLU(torch.nn.Module):
+    """`gelu_mul(gate, up, approximate)`. Given one tensor, its halves are the gate and the up."""
+
+    def __init__(self, approximate: Approximate = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        return gelu_mul(*_gate_and_up(gate, up), self.approximate)
+
+
+def _gate_and_up(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+    if up is not None:
+        return gate, up
+    if gate.dim() == 0 or gate.shape[-1] % 2:
+        raise RuntimeError(
+            f"a gate and an up in one tensor need an even width, not {tuple(gate.shape)}"
+        )
+    gate, up = gate.chunk(2, -1)
+    return gate, up
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` through `cross_entropy`. The loss of 16-bit logits is float32.
+
+    Logits of more than two dimensions need `class_dim`: 1 for torch's `[batch, classes, ...]`, or
+    -1 for a language model's `[..., classes]`. What the kernel does not take goes to torch:
+    `weight`, `label_smoothing`, probabilities as the target, float64, or `torch.func`.
+    """
+
+    class_dim: Literal[1, -1] | None = None
+    label_smoothing = 0.0
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+        class_dim: Literal[1, -1] | None = None,
+    ) -> None:
+        super().__init__(
+            weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+        )
+        self.class_dim = class_dim
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        if self.class_dim not in (1, -1) and (self.class_dim is not None or logits.dim() > 2):
+            raise RuntimeError(
+                f"CrossEntropyLoss: for logits of shape {tuple(logits.shape)}, class_dim must be 1 "
+                f"(as in torch) or -1 (the last dimension), but is {self.class_dim!r}"
+            )
+        weight = getattr(self, "weight", None)
+        plain = weight is None and self.label_smoothing == 0 and not target.is_floating_point()
+        class_dim = (self.class_dim or 1) if logits.dim() > 1 else 0
+        if plain and _suits_our_ops(logits) and target.dtype != torch.uint8:
+            return cross_entropy(
+                logits if class_dim in (-1, logits.dim() - 1) else logits.movedim(class_dim, -1),
+                target,
+                ignore_index=self.ignore_index,
+                reduction=cast(Reduction, self.reduction),
+            )
+        if class_dim == -1:
+            target = target.movedim(-1, 1) if target.is_floating_point() else target
+            logits = logits.movedim(-1, 1)
+        logits = as_dtype(logits, torch.float32)
+        return F.cross_entropy(
+            logits,
+            target if target.is_floating_point() else target.long(),
+            None if weight is None else weight.to(logits.dtype),
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """`linear_cross_entropy` as a module. Unlike torch's, it is given the matrix at each call.
+
+    It has no class weights and no label smoothing, and raises if either is set.
+    """
+
+    def __init__(self, *, ignore_index: int = -100, reduction: Reduction = "mean") -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+
+    def forward(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        if getattr(self, "weight", None) is not None or getattr(self, "label_smoothing", None):
+            raise RuntimeError(
+                "LinearCrossEntropyLoss: the attributes weight and label_smoothing are not "
+                "supported; mt.nn.CrossEntropyLoss takes both"
+            )
+        return linear_cross_entropy(
+            hidden, weight, target, ignore_index=self.ignore_index, reduction=self.reduction
+        )
