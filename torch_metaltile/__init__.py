@@ -14,6 +14,7 @@ from .ops.linear import *
 from .ops.loss import *
 from .ops.moe import *
 from .ops.norm import *
+from .ops.packed import *
 from .ops.packed_format import *
 from .ops.rope import *
 from .ops.sample import *

@@ -6,17 +6,24 @@ from torch import Tensor
 
 from .._native import ops
 from . import as_dtype
+from .packed import dense
+from .packed_format import Packed
 
 __all__ = ["embedding_gather"]
 
 
 def embedding_gather(
-    table: Tensor, ids: Tensor, *, out_dtype: torch.dtype = torch.float32, scale: float = 1.0
+    table: Tensor | Packed,
+    ids: Tensor,
+    *,
+    out_dtype: torch.dtype = torch.float32,
+    scale: float = 1.0,
 ) -> Tensor:
     """Rows of a `[vocab, dim]` table, times `scale`, for int32, uint32 or int64 ids of any shape.
 
     An id outside `[0, vocab)` gives a row of zeros and no gradient.
     """
+    table = dense(table, torch.float32)
     return ops().embedding_gather(table, ids, out_dtype=out_dtype, scale=scale)
 
 

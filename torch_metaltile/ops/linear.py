@@ -14,6 +14,8 @@ from .._native import ops
 from . import product
 from .gate import gelu_mul_reference, silu_mul_reference
 from .norm import rms_norm_reference
+from .packed import dense
+from .packed_format import Packed
 
 __all__ = ["gated_linear", "linear", "multi_linear"]
 
@@ -26,7 +28,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+    x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """`x @ weight.T + bias + residual`, in one launch for up to 8 tokens.
 
@@ -38,12 +40,13 @@ def linear(
     norm is a launch of its own. Any other call of more than 8 tokens goes through torch's matrix
     product.
     """
+    weight = dense(weight, x.dtype) if isinstance(weight, Packed) else weight
     return ops().linear(x, weight, bias, residual)
 
 
 def multi_linear(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | Packed],
     biases: Sequence[Tensor | None] | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
@@ -55,22 +58,21 @@ def multi_linear(
     `h` is `x`, or with a `norm_weight` its `rms_norm`. The matrices may have different numbers of
     rows, as those of q, k and v do, and are neither copied nor joined. All have a bias, or none.
     """
-    if weights is None or isinstance(weights, Tensor):
+    if weights is None or isinstance(weights, Tensor | Packed):
         raise RuntimeError("multi_linear: weights must be a list of matrices, such as [weight]")
     listed = None if biases is None else list(biases)
     if listed and any(bias is None for bias in listed):
         if any(bias is not None for bias in listed):
             raise RuntimeError("multi_linear: biases must be all tensors or all None")
         listed = None
-    return ops().multi_linear(
-        x, list(weights), listed, norm_weight, eps, weight_offset=weight_offset
-    )
+    weights = [dense(w, x.dtype) if isinstance(w, Packed) else w for w in weights]
+    return ops().multi_linear(x, weights, listed, norm_weight, eps, weight_offset=weight_offset)
 
 
 def gated_linear(
     x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
+    gate_weight: Tensor | Packed,
+    up_weight: Tensor | Packed,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     *,
@@ -83,8 +85,8 @@ def gated_linear(
     """
     return ops().gated_linear(
         x,
-        gate_weight,
-        up_weight,
+        dense(gate_weight, x.dtype) if isinstance(gate_weight, Packed) else gate_weight,
+        dense(up_weight, x.dtype) if isinstance(up_weight, Packed) else up_weight,
         norm_weight,
         eps,
         weight_offset=weight_offset,

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._native import ops
 from . import as_dtype, product
+from .packed import dense
+from .packed_format import Packed
 
 __all__ = ["cross_entropy", "linear_cross_entropy"]
 
@@ -30,7 +32,7 @@ def cross_entropy(
 
 def linear_cross_entropy(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     target: Tensor,
     *,
     ignore_index: int = -100,
@@ -41,6 +43,7 @@ def linear_cross_entropy(
     It takes an eighth of the logits' memory, but holds no more than 2^26 logits and no fewer than
     2^16. The backward pass computes them again, up to 2^24 at a time.
     """
+    weight = dense(weight, hidden.dtype) if isinstance(weight, Packed) else weight
     return ops().linear_cross_entropy(
         hidden, weight, target, ignore_index=ignore_index, reduction=reduction
     )

@@ -10,6 +10,8 @@ from torch import Tensor
 from .._native import ops
 from . import as_dtype, product
 from .linear import Activation, gated_reference, normed_reference
+from .packed import dense
+from .packed_format import Packed
 
 __all__ = ["moe_combine", "moe_down", "moe_gate_up", "moe_route"]
 
@@ -29,7 +31,7 @@ def moe_route(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tens
 
 def moe_gate_up(
     x: Tensor,
-    gate_up: Tensor,
+    gate_up: Tensor | Packed,
     ids: Tensor,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
@@ -42,6 +44,7 @@ def moe_gate_up(
     `gate_up` is `[E, 2 F, H]`, with each expert's gate above its up. An id outside the
     experts gives zeros. Each token reads its experts anew, so this is for a few tokens.
     """
+    gate_up = dense(gate_up, x.dtype) if isinstance(gate_up, Packed) else gate_up
     return ops().moe_gate_up(
         x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation
     )
@@ -49,12 +52,12 @@ def moe_gate_up(
 
 def moe_down(
     hidden: Tensor,
-    down: Tensor,
+    down: Tensor | Packed,
     ids: Tensor,
     weights: Tensor,
     residual: Tensor | None = None,
     shared_hidden: Tensor | None = None,
-    shared_down: Tensor | None = None,
+    shared_down: Tensor | Packed | None = None,
     shared_gate: Tensor | None = None,
 ) -> Tensor:
     """`residual`, plus the weighted sum of `hidden[t, k] @ down[ids[t, k]].T` over `k`.
@@ -62,6 +65,9 @@ def moe_down(
     A shared expert adds `sigmoid(shared_gate) * (shared_hidden @ shared_down.T)`; without
     `shared_gate` it is added whole. An id outside the experts adds nothing.
     """
+    down = dense(down, hidden.dtype) if isinstance(down, Packed) else down
+    if isinstance(shared_down, Packed):
+        shared_down = dense(shared_down, hidden.dtype)
     return ops().moe_down(
         hidden, down, ids, weights, residual, shared_hidden, shared_down, shared_gate
     )
