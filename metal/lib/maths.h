@@ -75,11 +75,12 @@ INLINE real tanh(real x) {
   return fabs(x) >= 0.6f ? copysign(fast::divide(1.0f - e, 1.0f + e), x) : small;
 }
 
-// (e^a + side * e^-a) / 2, for a >= 0. Near 89 the result is finite and e^a is not, so a large
-// one is computed as e^(a - 8) * (e^8 / 2).
+// (e^a + side * e^-a) / 2, for a >= 0. Near 89 the result is finite and e^a is not, so e^a / 2 is
+// computed from its square root.
 INLINE real half_exponentials(real a, float side) {
-  const real e = precise::exp(a > 80.0f ? a - 8.0f : a);
-  return fma(reciprocal(e), 0.5f * side, (a > 80.0f ? splat(1490.47899f) : splat(0.5f)) * e);
+  const real root = precise::exp(0.5f * a);
+  const real rising = (0.5f * root) * root;
+  return fma(reciprocal(rising), 0.25f * side, rising);
 }
 
 INLINE real sinh(real x) {
