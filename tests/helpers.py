@@ -84,3 +84,14 @@ def run(*command, check=True, env=None, cwd=ROOT):
     )
     assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-3000:]
     return done
+
+
+def python_calls(call):
+    """How many functions, Python's and C's, the interpreter calls."""
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") + events.count("c_call")

@@ -24,3 +24,4 @@ from .patching import PatchWarning as PatchWarning
 from .patching import patch as patch
 from .patching import rebuild as _rebuild  # noqa: F401 (pickles name it)
 from .patching import unpatch as unpatch
+from .replay import capture as capture

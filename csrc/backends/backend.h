@@ -1,6 +1,7 @@
 // What the ops see of a device: it runs one kernel variant on a grid.
 #pragma once
 #include <ATen/core/TensorBase.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cctype>
 
@@ -43,6 +44,14 @@ struct Place {
   uint64_t offset;
 };
 
+// Work that a device has captured, and runs again with one call.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  // On the current stream.
+  virtual void launch() = 0;
+};
+
 class METALTILE_API Backend {
  public:
   virtual ~Backend() = default;
@@ -50,7 +59,12 @@ class METALTILE_API Backend {
   virtual Place place(const at::TensorBase& tensor);
   // Compiles the variant, if it has not been.
   virtual void prepare(const Variant& variant, bool aligned, c10::Device device) = 0;
-  virtual void run(const Dispatch& dispatch) = 0;
+  // Runs the dispatches, which are all for one device, one after another.
+  virtual void run(c10::ArrayRef<Dispatch> dispatches) = 0;
+  // Captures what `work` puts on the current stream, in place of running it. Null if it cannot.
+  virtual std::unique_ptr<Graph> capture(c10::Device, c10::function_ref<void()> work) {
+    return nullptr;
+  }
 
   DeferredErrors errors;
 };

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <utility>
 
 namespace metaltile {
 namespace {
@@ -9,8 +10,16 @@ namespace {
 std::mutex mutex;
 std::vector<Recording*> open_recordings;
 std::atomic<bool> any_open{false};
+thread_local Listener* listener = nullptr;
 
 } // namespace
+
+Listener::Listener(std::function<void(const Dispatch&)> hear)
+    : hear_(std::move(hear)), outer_(std::exchange(listener, this)) {}
+
+Listener::~Listener() {
+  listener = outer_;
+}
 
 Recording::Recording() {
   std::lock_guard lock(mutex);
@@ -39,6 +48,7 @@ void Recording::append(const LaunchRecord& record) {
 }
 
 void Recording::add(const Dispatch& d) {
+  if (listener) listener->hear_(d);
   if (any_open) append({d.variant.name, d.device.str(), d.groups, d.threads, d.aligned});
 }
 

@@ -1,5 +1,6 @@
-// Keeps the launches that happen, on any thread, while a recording is open.
+// Ways to see the launches that happen.
 #pragma once
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@ struct LaunchRecord {
   bool aligned;
 };
 
+// Keeps the launches of every thread while it is open.
 class Recording {
  public:
   Recording();
@@ -31,6 +33,19 @@ class Recording {
  private:
   static void append(const LaunchRecord& record);
   std::vector<LaunchRecord> launches_;
+};
+
+// Is told of each kernel that this thread launches while it lives.
+class Listener {
+ public:
+  explicit Listener(std::function<void(const Dispatch&)> hear);
+  ~Listener();
+  Listener(const Listener&) = delete;
+
+ private:
+  friend class Recording;
+  const std::function<void(const Dispatch&)> hear_;
+  Listener* const outer_;
 };
 
 } // namespace metaltile

@@ -7,6 +7,8 @@
 #include "backends/recorder.h"
 #include "python/catalogue.h"
 #include "python/fast_call.h"
+#include "python/snapshot.h"
+#include "python/tape.h"
 
 namespace py = pybind11;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
@@ -39,5 +41,7 @@ PYBIND11_MODULE(_C, module) {
             .prepare(variant_of(kernel, views), aligned, c10::Device(device));
       },
       Unlocked());
+  bind_tape(module);
+  module.def("snapshot", &snapshot);
   module.def("instruction_set", &cpu::instruction_set_name);
 }

@@ -37,7 +37,7 @@ def cuda_entry(variant: Variant) -> str:
     return (
         f'extern "C" __global__ void __launch_bounds__({variant.kernel.max_threads})\n'
         f"{variant.name}({parameters}const __grid_constant__ {struct.element} params) {{\n"
-        f"  {_call(variant, 'b{}', positions)}\n}}\n"
+        f"  await_earlier_kernels();\n  {_call(variant, 'b{}', positions)}\n}}\n"
     )
 
 

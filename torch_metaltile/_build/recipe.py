@@ -16,7 +16,7 @@ PRELUDE = "ops/common/prelude.h"
 # Folders of csrc/ whose files are compiled as one unit, with that unit's name: most of a small
 # file's time would go to the headers. So file-local names must not clash within a unit. The ops
 # stay apart, to compile in parallel.
-JOINED = {"runtime": "runtime", "backends": "runtime", "python": "python"}
+JOINED = {"runtime": "runtime", "backends": "runtime", "replay": "replay", "python": "python"}
 
 
 def source_root() -> Path:

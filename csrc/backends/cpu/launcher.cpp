@@ -3,11 +3,11 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <c10/util/FunctionRef.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
 #include <cfenv>
+#include <thread>
 
 #include "backends/backend.h"
 
@@ -29,23 +29,90 @@ InstructionSet instruction_set() {
 }
 
 constexpr int64_t STEPS_IN_A_SHARE = 16;
+// A waiting thread spins this many times, and then gives way to any thread that has work.
+constexpr int SPINS_BEFORE_YIELDING = 2000;
 
 struct alignas(64) Share {
   std::atomic<int64_t> next;
   int64_t end;
 };
 
-// Runs the groups on torch's threads. Each thread starts on a range of its own, so that it reads
-// memory in one stream, and then steals what is left of the other threads' ranges: threads start at
-// different times, and run at different speeds.
-bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, int64_t)> run) {
-  const int64_t threads = std::min<int64_t>(at::get_num_threads(), (groups + grain - 1) / grain);
-  const int64_t step = std::max(grain, groups / threads / STEPS_IN_A_SHARE + 1);
-  std::vector<Share> shares(threads);
-  for (int64_t i = 0; i < threads; ++i) {
-    shares[i].next = groups * i / threads;
-    shares[i].end = groups * (i + 1) / threads;
+// One dispatch, as threads share it. Each thread starts on a range of groups of its own, so that it
+// reads memory in one stream, and then steals what is left of the other threads' ranges: threads
+// start at different times, and run at different speeds.
+class Job {
+ public:
+  Job(const Dispatch& dispatch, CpuEntry entry, Report* report)
+      : entry_(entry), params_(dispatch.params), groups_(dispatch.groups) {
+    for (size_t i = 0; i < dispatch.buffers.size(); ++i)
+      buffers_.push_back(address_of(dispatch, i, report));
+    const int64_t grain = std::max<uint64_t>(1, WORK_FOR_A_THREAD / dispatch.group_work);
+    if (groups_ <= grain) return;
+    threads = std::min<int64_t>(at::get_num_threads(), (groups_ + grain - 1) / grain);
+    step_ = std::max(grain, groups_ / threads / STEPS_IN_A_SHARE + 1);
   }
+
+  void run_alone() const { entry_(buffers_.data(), params_, 0, groups_); }
+
+  // It needs a share for each thread, and one more to count the groups that are done.
+  Share* divide_into(Share* shares) {
+    shares_ = shares;
+    for (int64_t i = 0; i < threads; ++i) {
+      shares[i].next.store(groups_ * i / threads, std::memory_order_relaxed);
+      shares[i].end = groups_ * (i + 1) / threads;
+    }
+    return shares + threads + 1;
+  }
+
+  void help(int64_t own) const {
+    int64_t done = 0;
+    for (int64_t i = 0; i < threads; ++i) {
+      Share& share = shares_[(own + i) % threads];
+      for (int64_t begin;
+           share.next < share.end && (begin = share.next.fetch_add(step_)) < share.end;) {
+        const int64_t end = std::min(begin + step_, share.end);
+        entry_(buffers_.data(), params_, begin, end);
+        done += end - begin;
+      }
+    }
+    if (done > 0) shares_[threads].next += done;
+  }
+
+  // It waits for the work and not for the threads, so it holds however few of those have started.
+  void await() const {
+    for (int spins = 0; shares_[threads].next < groups_;) {
+      if (spins < SPINS_BEFORE_YIELDING) {
+        ++spins;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+      } else {
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  int64_t threads = 1;
+
+ private:
+  CpuEntry entry_;
+  c10::SmallVector<void*, 18> buffers_;
+  const void* params_;
+  int64_t groups_, step_ = groups_;
+  Share* shares_ = nullptr;
+};
+
+// Runs the jobs one after another, in one parallel region of torch's threads.
+bool share_out(c10::SmallVectorImpl<Job>& jobs) {
+  int64_t threads = 1, count = 0;
+  for (const Job& job : jobs) threads = std::max(threads, job.threads), count += job.threads + 1;
+  if (threads == 1) {
+    for (const Job& job : jobs) job.run_alone();
+    return true;
+  }
+  std::vector<Share> shares(count);
+  Share* vacant = shares.data();
+  for (Job& job : jobs) vacant = job.divide_into(vacant);
   // Every thread takes on the caller's floating-point environment, for `set_flush_denormal`.
   std::fenv_t callers;
   std::fegetenv(&callers);
@@ -53,11 +120,9 @@ bool share_out(int64_t groups, int64_t grain, c10::function_ref<void(int64_t, in
     std::fenv_t before;
     std::fegetenv(&before);
     std::fesetenv(&callers);
-    for (int64_t i = 0; i < threads; ++i) {
-      Share& share = shares[(own + i) % threads];
-      for (int64_t begin;
-           share.next < share.end && (begin = share.next.fetch_add(step)) < share.end;)
-        run(begin, std::min(begin + step, share.end));
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      if (i > 0) jobs[i - 1].await();
+      jobs[i].help(own);
     }
     std::fesetenv(&before);
   };
@@ -90,24 +155,13 @@ class CpuBackend : public Backend {
     return entry;
   }
 
-  void run(const Dispatch& dispatch) override {
-    const Variant& variant = dispatch.variant;
-    const CpuEntry entry = entry_of(variant);
-    if (!entry) return;
-    c10::SmallVector<void*, 32> buffers;
+  void run(c10::ArrayRef<Dispatch> dispatches) override {
     Report report{};
-    for (size_t i = 0; i < dispatch.buffers.size(); ++i)
-      buffers.push_back(address_of(dispatch, i, &report));
-    const int64_t grain = std::max<uint64_t>(1, WORK_FOR_A_THREAD / dispatch.group_work);
-    const auto run = [&](int64_t begin, int64_t end) {
-      entry(buffers.data(), dispatch.params, begin, end);
-    };
-    if (int64_t(dispatch.groups) <= grain) {
-      run(0, dispatch.groups);
-    } else {
-      TORCH_CHECK(share_out(dispatch.groups, grain, run), variant.name,
-                  ": torch's threads could not run it");
-    }
+    c10::SmallVector<Job, 1> jobs;
+    jobs.reserve(dispatches.size());
+    for (const Dispatch& dispatch : dispatches)
+      if (const CpuEntry entry = entry_of(dispatch.variant)) jobs.emplace_back(dispatch, entry, &report);
+    TORCH_CHECK(share_out(jobs), dispatches[0].variant.name, ": torch's threads could not run it");
     const std::optional<std::string> message = take_message(report);
     TORCH_CHECK(!message, *message);
   }

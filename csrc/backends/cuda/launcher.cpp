@@ -16,6 +16,21 @@ constexpr int MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR
 constexpr int CAPTURE_MODE_RELAXED = 2;
 constexpr unsigned HOST_MEMORY_PORTABLE = 1, HOST_MEMORY_MAPPED = 2;
 
+// CUlaunchAttribute, as CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: the kernel may start
+// while the one before it runs. It then waits for that one itself; see metal/lib/cuda/target.h.
+struct StartEarly {
+  int id = 6;
+  alignas(8) int value[16] = {1};
+};
+
+// CUlaunchConfig
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const StartEarly* attributes;
+  unsigned attribute_count;
+};
+
 // The driver is opened at run time, so that building needs no CUDA toolkit.
 void* driver_function(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -43,8 +58,14 @@ struct Driver {
   CUDA_FUNCTION(cuThreadExchangeStreamCaptureMode, int*);
   CUDA_FUNCTION(cuModuleLoadData, void**, const void*);
   CUDA_FUNCTION(cuModuleGetFunction, void**, void*, const char*);
-  CUDA_FUNCTION(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                unsigned, void*, void**, void**);
+  CUDA_FUNCTION(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**);
+  CUDA_FUNCTION(cuDriverGetVersion, int*);
+  CUDA_FUNCTION(cuStreamBeginCapture_v2, void*, int);
+  CUDA_FUNCTION(cuStreamEndCapture, void*, void**);
+  CUDA_FUNCTION(cuGraphInstantiateWithFlags, void**, void*, unsigned long long);
+  CUDA_FUNCTION(cuGraphDestroy, void*);
+  CUDA_FUNCTION(cuGraphLaunch, void*, void*);
+  CUDA_FUNCTION(cuGraphExecDestroy, void*);
 };
 
 const Driver& driver() {
@@ -108,6 +129,10 @@ class Gpu {
     check(driver().cuDevicePrimaryCtxRetain(&context, device_), "the context");
     multiprocessors = attribute(MULTIPROCESSOR_COUNT);
     capability = 10 * attribute(CAPABILITY_MAJOR) + attribute(CAPABILITY_MINOR);
+    int version = 0;
+    check(driver().cuDriverGetVersion(&version), "start-up");
+    // Graphs have had such launches since CUDA 12.3.
+    starts_early = capability >= 90 && version >= 12030;
   }
 
   void* function(const Variant& variant, bool aligned) {
@@ -117,6 +142,7 @@ class Gpu {
   void* context = nullptr;
   uint32_t multiprocessors;
   int capability;
+  bool starts_early;
 
  private:
   int attribute(int which) const {
@@ -136,6 +162,27 @@ class Gpu {
 
   int device_ = 0;
   Loaded<void*> functions_;
+};
+
+void* current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device).native_handle();
+}
+
+class CudaGraph : public Graph {
+ public:
+  CudaGraph(void* executable, void* context, c10::Device device)
+      : executable_(executable), context_(context), device_(device) {}
+  CudaGraph(const CudaGraph&) = delete;
+  ~CudaGraph() override { driver().cuGraphExecDestroy(executable_); }
+
+  void launch() override {
+    const InContext inside(context_);
+    check(driver().cuGraphLaunch(executable_, current_stream(device_)), "a graph");
+  }
+
+ private:
+  void *executable_, *context_;
+  c10::Device device_;
 };
 
 class CudaBackend : public Backend {
@@ -158,23 +205,44 @@ class CudaBackend : public Backend {
     current.function(variant, aligned);
   }
 
-  void run(const Dispatch& dispatch) override {
-    Gpu& current = gpu(dispatch.device);
+  void run(c10::ArrayRef<Dispatch> dispatches) override {
+    static const StartEarly early;
+    Gpu& current = gpu(dispatches[0].device);
     const InContext inside(current.context);
-    void* function = current.function(dispatch.variant, dispatch.aligned);
-
-    const size_t count = dispatch.buffers.size();
-    c10::SmallVector<void*, 32> addresses(count), arguments(count + 1);
-    for (size_t i = 0; i < count; ++i) {
-      addresses[i] = address_of(dispatch, i, report_);
-      arguments[i] = &addresses[i];
+    void* stream = current_stream(dispatches[0].device);
+    for (const Dispatch& dispatch : dispatches) {
+      void* function = current.function(dispatch.variant, dispatch.aligned);
+      const size_t count = dispatch.buffers.size();
+      c10::SmallVector<void*, 32> addresses(count), arguments(count + 1);
+      for (size_t i = 0; i < count; ++i) {
+        addresses[i] = address_of(dispatch, i, report_);
+        arguments[i] = &addresses[i];
+      }
+      arguments[count] = const_cast<void*>(dispatch.params);
+      const bool follows = current.starts_early && &dispatch != dispatches.begin();
+      const LaunchConfig config{
+          {unsigned(dispatch.groups), 1, 1}, {dispatch.threads, 1, 1}, 0, stream, &early, follows};
+      check(driver().cuLaunchKernelEx(&config, function, arguments.data(), nullptr),
+            dispatch.variant.name);
     }
-    arguments[count] = const_cast<void*>(dispatch.params);
-    void* stream =
-        c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(dispatch.device).native_handle();
-    check(driver().cuLaunchKernel(function, dispatch.groups, 1, 1, dispatch.threads, 1, 1, 0,
-                                  stream, arguments.data(), nullptr),
-          dispatch.variant.name);
+  }
+
+  // Not with torch's CUDAGraph, during whose capture no other thread may draw random numbers.
+  std::unique_ptr<Graph> capture(c10::Device device, c10::function_ref<void()> work) override {
+    void *context = gpu(device).context, *stream = current_stream(device);
+    const InContext inside(context);
+    if (driver().cuStreamBeginCapture_v2(stream, CAPTURE_MODE_RELAXED) != 0) return nullptr;
+    bool whole = true;
+    try {
+      work();
+    } catch (const std::exception&) {
+      whole = false; // as when an op waits for the device
+    }
+    void *graph = nullptr, *executable = nullptr;
+    if (driver().cuStreamEndCapture(stream, &graph) != 0) return nullptr;
+    whole = whole && driver().cuGraphInstantiateWithFlags(&executable, graph, 0) == 0;
+    driver().cuGraphDestroy(graph);
+    return whole ? std::make_unique<CudaGraph>(executable, context, device) : nullptr;
   }
 
   Gpu& gpu(c10::Device device) {

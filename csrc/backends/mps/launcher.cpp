@@ -19,6 +19,24 @@ bool has_buffer(const at::TensorBase& tensor) {
   return tensor.defined() && tensor.numel() > 0;
 }
 
+// Gives each copy-on-write output its own memory, and returns one output, or null if all are empty.
+const at::TensorBase* prepare_outputs(const Dispatch& dispatch) {
+  const at::TensorBase* output = nullptr;
+  for (size_t i = 0; i < dispatch.buffers.size(); ++i) {
+    if (!has_buffer(dispatch.buffers[i]) || !std::isupper(dispatch.variant.buffers[i])) continue;
+    output = &dispatch.buffers[i];
+    output->storage().mutable_data();
+  }
+  return output;
+}
+
+struct Encoding {
+  const Dispatch* dispatch;
+  MetalKernelFunction* function;
+  // A slot left unbound would keep the previous op's buffer, so an output fills the unused ones.
+  const at::TensorBase* stand_in;
+};
+
 class MpsBackend : public Backend {
   Traits traits(c10::Device) override {
     return {.simd_width = SIMD_WIDTH,
@@ -43,46 +61,57 @@ class MpsBackend : public Backend {
     function_of(variant, aligned);
   }
 
-  void run(const Dispatch& dispatch) override {
-    const std::string& name = dispatch.variant.name;
-    const uint64_t threads = dispatch.groups * dispatch.threads;
-    TORCH_CHECK(threads <= UINT32_MAX, name, ": Metal cannot run ", threads, " threads at once");
-    // A slot left unbound would keep the previous op's buffer, so an output fills the unused ones.
-    const at::TensorBase* stand_in = nullptr;
-    for (size_t i = 0; i < dispatch.buffers.size(); ++i) {
-      if (!has_buffer(dispatch.buffers[i]) || !std::isupper(dispatch.variant.buffers[i])) continue;
-      stand_in = &dispatch.buffers[i];
-      // Gives a copy-on-write tensor its own memory now, since the command block below may not.
-      stand_in->storage().mutable_data();
+  // All in one command block, in which nothing may compile, allocate or call a torch op.
+  void run(c10::ArrayRef<Dispatch> dispatches) override {
+    c10::SmallVector<Encoding, 1> encodings;
+    for (const Dispatch& dispatch : dispatches) {
+      if (const at::TensorBase* output = prepare_outputs(dispatch))
+        encodings.push_back({&dispatch, &checked_function(dispatch), output});
     }
-    if (!stand_in) return;
-
-    MetalKernelFunction& function = function_of(dispatch.variant, dispatch.aligned);
-    // Held through the launch, since the function object stores the encoder.
+    if (encodings.empty()) return;
+    // Held through the launches, since a function object stores the encoder.
     std::lock_guard lock(mutex_);
-    const uint64_t most = function.getMaxThreadsPerThreadgroup();
-    TORCH_CHECK(dispatch.threads <= most, name, " needs ", dispatch.threads,
-                " threads in a group, but this GPU allows it ", most);
     if (!report_.buffer) {
       report_ = new_shared_buffer(sizeof(Report));
       errors.watch(static_cast<Report*>(report_.contents));
     }
-    const bool submit = commit_is_due(dispatch);
-    function.runCommandBlock([&] {
-      function.startEncoding();
-      unsigned slot = 0;
-      for (const at::TensorBase& tensor : dispatch.buffers) {
-        if (dispatch.variant.buffers[slot] == REPORT) {
-          bind(slot++, report_);
-        } else {
-          function.setArg(slot++, has_buffer(tensor) ? tensor : *stand_in);
-        }
+    encodings[0].function->runCommandBlock([&] {
+      for (const Encoding& encoding : encodings) {
+        encode(encoding);
+        const bool is_last = &encoding == &encodings.back();
+        // A replay ends with a commit, so that the GPU works while the host goes on.
+        const bool submit = commit_is_due(*encoding.dispatch, is_last && encodings.size() > 1);
+        if (submit || is_last) watch_command_buffer();
+        if (submit) commit();
       }
-      function.setArg(slot, dispatch.params, dispatch.params_size);
-      function.dispatch(threads, uint64_t(dispatch.threads));
-      watch_command_buffer();
-      if (submit) commit();
     });
+  }
+
+  MetalKernelFunction& checked_function(const Dispatch& dispatch) {
+    const std::string& name = dispatch.variant.name;
+    const uint64_t threads = dispatch.groups * dispatch.threads;
+    TORCH_CHECK(threads <= UINT32_MAX, name, ": Metal cannot run ", threads, " threads at once");
+    MetalKernelFunction& function = function_of(dispatch.variant, dispatch.aligned);
+    const uint64_t most = function.getMaxThreadsPerThreadgroup();
+    TORCH_CHECK(dispatch.threads <= most, name, " needs ", dispatch.threads,
+                " threads in a group, but this GPU allows it ", most);
+    return function;
+  }
+
+  void encode(const Encoding& encoding) {
+    const Dispatch& dispatch = *encoding.dispatch;
+    MetalKernelFunction& function = *encoding.function;
+    function.startEncoding();
+    unsigned slot = 0;
+    for (const at::TensorBase& tensor : dispatch.buffers) {
+      if (dispatch.variant.buffers[slot] == REPORT) {
+        bind(slot++, report_);
+      } else {
+        function.setArg(slot++, has_buffer(tensor) ? tensor : *encoding.stand_in);
+      }
+    }
+    function.setArg(slot, dispatch.params, dispatch.params_size);
+    function.dispatch(dispatch.groups * dispatch.threads, uint64_t(dispatch.threads));
   }
 
   MetalKernelFunction& function_of(const Variant& variant, bool aligned) {
@@ -100,9 +129,9 @@ class MpsBackend : public Backend {
     });
   }
 
-  bool commit_is_due(const Dispatch& dispatch) {
+  bool commit_is_due(const Dispatch& dispatch, bool anyway) {
     waiting_work_ += dispatch.groups * dispatch.group_work;
-    if (++waiting_launches_ < LAUNCHES_IN_A_COMMIT && waiting_work_ < WORK_IN_A_COMMIT)
+    if (++waiting_launches_ < LAUNCHES_IN_A_COMMIT && waiting_work_ < WORK_IN_A_COMMIT && !anyway)
       return false;
     waiting_launches_ = waiting_work_ = 0;
     return true;

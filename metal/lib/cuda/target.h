@@ -34,6 +34,14 @@ constexpr int pack_accesses(int wanted, int) {
   return wanted < 1 ? 1 : wanted;
 }
 
+// In a replay, a kernel starts while the one before it runs, which hides the time of its launch. It
+// calls this before it touches memory, and then lets the next one start.
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 INLINE void threadgroup_barrier(mem_flags) {
   __syncthreads();
 }
