@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_metaltile as mt
-from benchmarks.models.cases import decode_step
+from benchmarks.models.generating import decode_step
 from torch_metaltile.tuning import choices
 
 from ..models import (

@@ -38,7 +38,8 @@ def test_a_look_alike_is_left_and_reported():
     ) as caught:
         report = str(mt.patch(model))
     assert len(caught) == 1
-    assert "Nothing was patched" in report and "2 x GraniteDecoderLayer: left as it was" in report
+    assert report.startswith("1 x GraniteForCausalLM: generate")
+    assert "2 x GraniteDecoderLayer: left as it was" in report
     assert ours_in(lambda: model(tokens())) == ""
 
 

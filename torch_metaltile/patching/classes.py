@@ -13,16 +13,13 @@ from typing import Any, SupportsIndex
 
 from torch import nn
 
+from . import generating
 from .admit.ledger import Ledger
 from .read.blocks import Refusal
 from .read.code import OUR_FORWARD, notice_replaced_code
-from .read.kept import keeping_readings
 from .read.modules import all_must_be_called, forward_is_its_class, own_code
-from .run.route import Patch
+from .run.route import PATCH, Patch
 from .run.routes import routes_of
-
-# The attribute that holds a module's `Patch`. Without it, our forward only calls the original.
-PATCH = "_metaltile"
 
 # docs/architecture.md describes the pickle's format.
 FORMAT = 2
@@ -31,7 +28,7 @@ STORED = "torch_metaltile"
 
 def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
     routes = routes_of(module)
-    if not routes:
+    if not routes and not generating.has_loop(type(module)):
         return
     if not hasattr(module, OUR_FORWARD):
         module.__class__ = patched_class(module.__class__)  # type: ignore[arg-type]
@@ -44,6 +41,7 @@ def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
 def detach(module: nn.Module) -> None:
     """Undoes `attach`. If it is interrupted, the module still works and it can be called again."""
     vars(module).pop(PATCH, None)
+    generating.forget_recordings(module)
     # If another class has been derived from ours, as FSDP2 does, ours cannot be taken out.
     if OUR_FORWARD in vars(type(module)):
         if "forward" in vars(module) and forward_is_its_class(module):
@@ -81,8 +79,8 @@ def patched_class(base: type[nn.Module]) -> type[nn.Module]:
         "forward": forward,
         OUR_FORWARD: staticmethod(forward),
     }
-    if hasattr(base, "generate"):
-        members["generate"] = _generate_over(base)
+    if generating.has_loop(base):
+        members |= generating.overrides(base)
     cls: type[nn.Module] = type(base)(base.__name__, (base,), members)  # type: ignore[misc]
     return cls
 
@@ -123,21 +121,10 @@ def _forward_over(base: type[nn.Module]) -> Callable[..., object]:
     return forward
 
 
-def _generate_over(base: Any) -> Callable[..., object]:
-    signature = inspect.signature(base.generate)
-
-    @functools.wraps(base.generate)
-    def generate(self: nn.Module, *args: object, **kwargs: object) -> object:
-        with keeping_readings(self, signature.bind_partial(self, *args).arguments | kwargs):
-            return base.generate(self, *args, **kwargs)
-
-    return generate
-
-
 def _fused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """The result of the fused forward, or None if the original has to run."""
     patch: Patch | None = module.__dict__.get(PATCH)
-    if patch is None or all_must_be_called():
+    if patch is None or not patch.routes or all_must_be_called():
         return None
     notice_replaced_code()
     try:

@@ -5,8 +5,9 @@ import warnings
 from torch import nn
 
 from .admit.ledger import Ledger, PatchWarning
-from .classes import PATCH, attach, detach
+from .classes import attach, detach
 from .report import Report
+from .run.route import PATCH
 
 
 def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
@@ -21,10 +22,10 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
     for module in model.modules():
         earlier = vars(module).get(PATCH)
         attach(module, earlier.ledger if earlier else fresh, fused_loss)
-    if not any(vars(module).get(PATCH) for module in model.modules()):
-        message = (
-            f"patch found nothing to fuse in this {type(model).__name__}, which runs as before"
-        )
+    patches = [patch for module in model.modules() if (patch := vars(module).get(PATCH))]
+    if not any(patch.routes for patch in patches):
+        rest = "only `generate` is faster, by replay" if patches else "it runs as before"
+        message = f"patch found nothing to fuse in this {type(model).__name__}; {rest}"
         warnings.warn(f"torch_metaltile: {message}", PatchWarning, stacklevel=2)
     return Report(model)
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .admit.ledger import Subject, subject_of
+from .admit.ledger import Ledger, Subject, subject_of
 from .admit.setting import Setting
 from .admit.trial import Verdict
-from .classes import PATCH
+from .generating import has_loop
 from .read.blocks import Refusal
 from .read.code import OUR_FORWARD, author_of, notice_replaced_code, wrappers_of
 from .read.modules import all_must_be_called, from_hub, own_code
-from .run.route import Block, Patch, Route
+from .run.route import PATCH, Block, Patch, Route
 
 # The names of classes that a user would expect to be fused. The report lists those that are not.
 _NOTABLE = re.compile(r"RMSNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
@@ -62,12 +62,15 @@ class Report:
         self._patched: list[tuple[weakref.ref[nn.Module], Patch, list[Subject]]] = []
         # How many modules of each class, by name and origin, stay as they were.
         self.left: Counter[tuple[str, str]] = Counter()
+        self._generators: list[tuple[str, Ledger]] = []
         for module in model.modules():
             cls = type(module)
             if patch := vars(module).get(PATCH):
                 subjects = [subject_of(route, module) for route in patch.routes]
                 self._patched.append((weakref.ref(module), patch, subjects))
-            elif _NOTABLE.search(cls.__name__):
+                if has_loop(cls):
+                    self._generators.append((cls.__name__, patch.ledger))
+            if not (patch and patch.routes) and _NOTABLE.search(cls.__name__):
                 self.left[cls.__name__, cls.__module__] += 1
 
     def rows(self) -> list[Row]:
@@ -88,7 +91,12 @@ class Report:
         return list(rows.values())
 
     def __repr__(self) -> str:
-        lines = [line for row in self.rows() for line in row.lines()] or ["Nothing was patched."]
+        lines = [line for row in self.rows() for line in row.lines()]
+        for name, ledger in self._generators:
+            lines.append(f"1 x {name}: generate, with its step recorded and replayed")
+            outcomes = ledger.generations or ("ready, for greedy choice and sampling",)
+            lines += [f"    {outcome}" for outcome in outcomes]
+        lines = lines or ["Nothing was patched."]
         lines += [
             f"{count} x {name}: left as it was, since this class from {origin} is not known"
             for (name, origin), count in self.left.items()

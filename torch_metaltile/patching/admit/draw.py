@@ -63,4 +63,6 @@ def fill(specimen: nn.Module, setting: Setting) -> None:
             else:
                 values /= empty.shape[-1] ** 0.5
             setattr(module, name, nn.Parameter(values.to(setting.device, setting.weight_dtype)))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer if buffer.is_meta else buffer.to(setting.device))
     specimen.eval()

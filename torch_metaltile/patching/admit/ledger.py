@@ -52,6 +52,8 @@ class Ledger:
     def __init__(self) -> None:
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.verdicts: dict[Subject, dict[Setting, Verdict]] = {}
+        # How the last calls of `generate` ran, each way once, the latest last.
+        self.generations: tuple[str, ...] = ()
         self._warned: set[Subject] = set()
         self._for_code = code.known
         # `_admits_while_tracing` finds the ledger by this name: Dynamo can pass it only constants.
@@ -97,6 +99,10 @@ class Ledger:
             known[setting] = Verdict(False, cause + " ".join(str(error).split())[:300])
             self._warn(subject, setting, known[setting].reason)
         return known[setting].used
+
+    def note_generation(self, outcome: str) -> None:
+        earlier = [each for each in self.generations if each != outcome]
+        self.generations = (*earlier[-3:], outcome)
 
     def _warn(self, subject: Subject, setting: Setting, reason: str) -> None:
         if subject not in self._warned:

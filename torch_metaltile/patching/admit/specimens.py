@@ -92,6 +92,18 @@ class Experts(Specimen):
         }
 
 
+class Rotary(Specimen):
+    def build(self, real: nn.Module, code: Code) -> nn.Module:
+        with torch.device("cpu"):  # its frequencies are not drawn
+            return code.stock(real.config)
+
+    def example(self, module: nn.Module, code: Code, draw: Draw) -> tuple[Tensor, Arguments]:
+        given: Arguments = {"position_ids": draw.ids(4096, 10, 1)}
+        if isinstance(module.rope_type, dict):
+            given["layer_type"] = next(iter(module.rope_type))
+        return draw.normal(1), given
+
+
 class Attention(Specimen):
     def build(self, real: nn.Module, code: Code) -> nn.Module:
         layer_idx = next(m.layer_idx for m in real.modules() if hasattr(m, "layer_idx"))

@@ -78,7 +78,7 @@ def raise_earlier_errors(setting: Setting) -> None:
     if setting.device.type != "cpu":
         with _apart(setting):
             x = torch.zeros(1, device=setting.device, dtype=setting.dtype)
-            machine.synchronize(str(setting.device))
+            x.cpu()  # waits for this stream alone: another thread may be capturing a graph
             neg(x)
 
 

@@ -56,13 +56,13 @@ def heads(given: nn.Module, code: Code, name: str) -> Heads:
         cache_name(code),
         "kwargs" in code.names,
         function,
-        implementation == "sdpa",
+        implementation,
     )
 
 
-def is_own_sdpa(block: Heads) -> bool:
-    """Whether the attention function is transformers' SDPA, with none of its code replaced."""
-    return block.is_sdpa and code_of(block.function).refusal is None
+def is_own(block: Heads, *implementations: str) -> bool:
+    """Whether the attention function is one of these, with none of its code replaced."""
+    return block.implementation in implementations and code_of(block.function).refusal is None
 
 
 def _norms(module: nn.Module, architecture: Architecture) -> tuple[Norm, Norm] | None:

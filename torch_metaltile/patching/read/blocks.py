@@ -41,9 +41,9 @@ class Heads(NamedTuple):
     # forward's other arguments.
     cache_name: str
     cache_takes_kwargs: bool
-    # The function that transformers' attention interface picks, and whether it is the "sdpa" one.
+    # The function that transformers' attention interface picks, and its name there.
     function: Callable[..., tuple[Tensor, Tensor | None]]
-    is_sdpa: bool
+    implementation: str
 
 
 class Attention(NamedTuple):

@@ -15,6 +15,7 @@ from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -153,6 +154,14 @@ def wrappers_of(function: object) -> Iterator[object]:
         function = getattr(function, "__wrapped__", None)
 
 
+def _is_no_grad(function: object) -> bool:
+    """Whether it is `torch.no_grad`'s wrapper, which transformers 5.17 has on rotary embeddings."""
+    if author_of(function) != "torch.utils._contextlib" or not isinstance(function, FunctionType):
+        return False
+    factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
+    return type(getattr(factory, "__self__", None)) is torch.no_grad
+
+
 class _Inspection:
     """Follows a function through the helpers that it names, and watches each."""
 
@@ -172,7 +181,8 @@ class _Inspection:
             if layer is getattr(self.cls, OUR_FORWARD, None):
                 return None
             author = author_of(layer)
-            if author.partition(".")[0] not in packages and not hasattr(layer, "cache_info"):
+            harmless = hasattr(layer, "cache_info") or _is_no_grad(layer)
+            if author.partition(".")[0] not in packages and not harmless:
                 self.refusal = self.refusal or f"{name} is replaced, by {author}"
                 return None
         return layer if function is not None and isinstance(layer, FunctionType) else None
@@ -189,7 +199,7 @@ class _Inspection:
         if function is None:
             return
         home = sys.modules[function.__globals__["__name__"]]
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         for name in sorted(names - {_NEVER_SKIPPED}):
             value = getattr(home, name, None)
             if callable(value) and not isinstance(value, type) and not hasattr(value, "cache_info"):
@@ -206,8 +216,8 @@ class _Inspection:
             self.follow(self.watch(self.cls, name))
 
 
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+def names_in(code: CodeType) -> frozenset[str]:
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(code.co_names).union(*inner)
 
 
@@ -230,7 +240,7 @@ def _inspect(subject: Callable[..., object]) -> Code:
         code = function.__code__
         parameters = code.co_varnames[1 : code.co_argcount]
         keywords = (each for each in code.co_consts if isinstance(each, tuple))
-        names = _names_in(code).union(*keywords)
+        names = names_in(code).union(*keywords)
     return Code(
         stock,
         architecture_of(stock),

@@ -5,6 +5,7 @@ none is kept once `generate` has returned.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -25,29 +26,43 @@ _CALLBACKS = (
     "custom_generate",
 )
 
-_kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept readings", default=None)
+
+class _Readings(dict[Hashable, Any]):
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def may_be_kept(self) -> bool:
+        """Found when it is first asked, which a replay never does."""
+        return not any(map(has_hook, self._model.modules()))
+
+
+_kept: ContextVar[_Readings | None] = ContextVar("kept readings", default=None)
 
 
 @contextlib.contextmanager
 def keeping_readings(model: nn.Module, arguments: Mapping[str, object]) -> Iterator[None]:
     """Turns the cache on for one `generate`, unless a callback or hook could change the model."""
     streamer = arguments.get("streamer")
-    may_change = (
-        any(map(arguments.get, _CALLBACKS))
-        or (streamer is not None and not author_of(streamer).startswith("transformers."))
-        or any(map(has_hook, model.modules()))
+    has_callbacks = any(map(arguments.get, _CALLBACKS)) or (
+        streamer is not None and not author_of(streamer).startswith("transformers.")
     )
-    token = _kept.set(None if may_change else {})
+    token = _kept.set(None if has_callbacks else _Readings(model))
     try:
         yield
     finally:
         _kept.reset(token)
 
 
+def may_change() -> bool:
+    """Whether the caller's code may run between the steps of this call of `generate`."""
+    return _kept.get() is None
+
+
 def kept(key: Hashable, read: Callable[[], T]) -> T:
     """What `read` returns, or returned earlier in this call of `generate`."""
     readings = None if is_dynamo_compiling() else _kept.get()
-    if readings is None or is_recording():
+    if readings is None or is_recording() or not readings.may_be_kept:
         return read()
     if key not in readings:
         readings[key] = read()

@@ -13,6 +13,7 @@ from .blocks import Refusal
 from .code import Code, author_of, code_of
 
 _RECORDERS = "transformers.utils.output_capturing"
+_HARMLESS_MODES = ("torch.utils._device", "torch_metaltile.replay.recorder")
 _LORA = "peft.tuners.lora.layer"
 
 
@@ -30,9 +31,9 @@ def all_must_be_called() -> bool:
 
 
 def _in_a_mode() -> bool:
-    """A function mode may change what torch's functions do, unless it only sets a device."""
+    """A function mode may change what torch's functions do, unless it sets a device or is ours."""
     modes = torch.overrides._get_current_function_mode_stack()
-    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+    return any(type(mode).__module__ not in _HARMLESS_MODES for mode in modes)
 
 
 def own_code(module: nn.Module, name: str) -> Code:

@@ -4,7 +4,9 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from ...generation.cache import KeyValueLayer, StepCache
 from ...ops.attention import attention, auto_takes_kernel
+from ...ops.decode import WIDEST_HEAD, decode_attention, rope_into_cache
 from ...ops.gate import sigmoid_mul
 from ...ops.rope import qk_norm_rope, rope
 from ..admit import specimens
@@ -42,14 +44,18 @@ def between_projections(
     else:
         q = _heads(q, B, T, D)
     cos, sin = given.pop("position_embeddings")
-    q, k = _rotate(module, block, q, _heads(k, B, T, D), cos, sin)
-    v = _heads(v, B, T, D)
+    k, v = _heads(k, B, T, D), _heads(v, B, T, D)
     mask, cache = given.pop("attention_mask", None), given.pop(block.cache_name, None)
-    if cache is not None and block.cache_takes_kwargs:
-        k, v = cache.update(k, v, block.layer_idx, kwargs=given)
-    elif cache is not None:
-        k, v = cache.update(k, v, block.layer_idx)
-    y, weights = _attend(cast(read.AttentionModule, module), block, q, k, v, mask, given)
+    attending = cast(read.AttentionModule, module)
+    if type(cache) is StepCache and _suits_step(attending, block, cache, q, cos, given):
+        y, weights = _attend_in_step(block, cache.layers[block.layer_idx], q, k, v, cos, sin), None
+    else:
+        q, k = _rotate(module, block, q, k, cos, sin)
+        if cache is not None and block.cache_takes_kwargs:
+            k, v = cache.update(k, v, block.layer_idx, kwargs=given)
+        elif cache is not None:
+            k, v = cache.update(k, v, block.layer_idx)
+        y, weights = _attend(attending, block, q, k, v, mask, given)
     if gate is not None:
         y = sigmoid_mul(y.reshape(gate.shape), gate)
     return y.reshape(B, T, -1), weights
@@ -57,6 +63,46 @@ def between_projections(
 
 def _heads(x: Tensor, B: int, T: int, D: int) -> Tensor:
     return x.view(B, -1, 1, D) if T == 1 else x.view(B, T, -1, D).transpose(1, 2)
+
+
+def _suits_step(
+    module: read.AttentionModule,
+    block: Heads,
+    cache: StepCache,
+    q: Tensor,
+    cos: Tensor,
+    kwargs: Arguments,
+) -> bool:
+    """Whether the cache's own length, padding and window can stand in for the model's mask."""
+    layer = cache.layers[block.layer_idx]
+    return (
+        type(layer) is KeyValueLayer
+        and layer.as_configured
+        and q.dtype == cos.dtype == layer.keys.dtype == layer.values.dtype
+        and block.head_dim <= WIDEST_HEAD
+        and (block.norms is not None or not block.normed)
+        and not (module.training and module.attention_dropout)
+        and all(kwargs.get(name) is None for name in _EXTRAS)
+        and read.is_own(block, "sdpa", "eager")
+    )
+
+
+def _attend_in_step(
+    block: Heads, layer: KeyValueLayer, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor
+) -> Tensor:
+    stored = layer.keys, layer.values, layer.position.lengths
+    if block.norms is None:
+        q = rope_into_cache(q, k, v, cos, sin, *stored)
+    else:
+        (q_weight, eps, offset, rounding), k_norm = block.norms
+        weights = q_weight, k_norm.weight
+        q = rope_into_cache(
+            q, k, v, cos, sin, *stored, *weights, eps, weight_offset=offset, rounding=rounding
+        )
+    y = decode_attention(
+        q, *stored, layer.position.starts, scale=block.scaling, window=layer.window
+    )
+    return y.transpose(1, 2)
 
 
 def _rotate(
@@ -88,14 +134,14 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     """From `[B, heads, T, D]` to `[B, T, heads, D]`, and the weights if there are any."""
     dropout = module.attention_dropout if module.training else 0.0
-    if q.shape[2] > 1 and block.is_sdpa and not dropout:
+    if q.shape[2] > 1 and block.implementation == "sdpa" and not dropout:
         # As in transformers' SDPA, a mask already holds causality, padding and any window.
         asked = kwargs.get("is_causal")
         causal = mask is None and bool(module.is_causal if asked is None else asked)
         if (
             auto_takes_kernel(q, k, v, mask, causal)
             and all(kwargs.get(name) is None for name in _EXTRAS)
-            and read.is_own_sdpa(block)
+            and read.is_own(block, "sdpa")
         ):
             y = attention(q, k, v, mask, is_causal=causal, scale=block.scaling)
             return y.transpose(1, 2), None

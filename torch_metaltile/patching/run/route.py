@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...ops.linear import MOST_TOKENS
+from ...ops.linear import MOST_ROWS, MOST_TOKENS
 from ..admit.draw import Draw
 from ..admit.ledger import Ledger
 from ..admit.setting import Setting, setting_of
@@ -21,11 +21,17 @@ Block = TypeVar("Block")
 # What an autograd function keeps for its backward pass, in attributes of its own choosing.
 Context = Any
 
-WHEN_DECODING = f"calls of up to {MOST_TOKENS} tokens, with gradients and autocast off"
+WHEN_DECODING = (
+    f"calls of up to {MOST_TOKENS} tokens or {MOST_ROWS} rows of one, "
+    "with gradients and autocast off"
+)
+
+# The attribute that holds a module's `Patch`. Without it, our forward only calls the original.
+PATCH = "_metaltile"
 
 
 class Patch(NamedTuple):
-    """All that a patched module holds. Its forward is the `call` of its first route."""
+    """All that a patched module holds. Its forward is the `call` of its first route, if any."""
 
     ledger: Ledger
     routes: "Routes"
@@ -86,7 +92,8 @@ part: Callable[[nn.Module, str], Callable[..., Any]] = getattr
 
 
 def is_prompt(x: Tensor) -> bool:
-    return x.numel() > MOST_TOKENS * x.shape[-1]
+    most = MOST_ROWS if x.dim() == 3 and x.shape[1] == 1 else MOST_TOKENS
+    return x.numel() > most * x.shape[-1]
 
 
 def decode_setting(module: nn.Module, x: Tensor, setting: Setting) -> Setting | None:
@@ -98,4 +105,6 @@ def decode_setting(module: nn.Module, x: Tensor, setting: Setting) -> Setting | 
         return setting if x.is_cpu and x.dtype.itemsize == 2 and not module.training else None
     # Under torch.compile the count may be symbolic, so the verdict for one token serves.
     tokens = 1 if torch.compiler.is_compiling() else x.numel() // x.shape[-1]
+    if tokens > MOST_TOKENS:  # one kernel serves up to the next power of two
+        tokens = 1 << (tokens - 1).bit_length()
     return Setting(setting.device, setting.dtype, setting.weight_dtype, None, False, tokens)

@@ -20,7 +20,7 @@ def routes_of(module: nn.Module) -> Routes:
     if architecture_of(stock) is None:
         return ()
     # These import transformers, which a model of one of its classes has done already.
-    from . import attention, feed_forward, head, layer
+    from . import attention, feed_forward, head, layer, rotary
 
     def has(*names: str) -> bool:
         return all(hasattr(module, name) for name in names)
@@ -37,6 +37,8 @@ def routes_of(module: nn.Module) -> Routes:
         return (feed_forward.ExpertsRoute(),)
     if has("experts", "shared_expert"):
         return (feed_forward.SharedExpertRoute(),)
+    if has("rope_type", "config") and not has("mrope_section"):
+        return (rotary.RotaryRoute(),)
     if has("weight") and any(has(name) for name in EPSILON_NAMES):
         gated = "gate" in inspect.signature(cast(type[nn.Module], stock).forward).parameters
         return (GatedNormRoute() if gated else NormRoute(),)

@@ -1,0 +1,46 @@
+"""Runs a rotary embedding module, which makes the cosines and sines of RoPE, as one op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.rope import rope_angles
+from ..admit import specimens
+from ..admit.specimens import Arguments
+from ..read.blocks import Refusal
+from ..read.code import Code
+from .route import Route
+
+
+class RotaryRoute(Route[nn.Module]):
+    fuses = "decode: RoPE's angles"
+    when = "calls of one token a row, with gradients off"
+    specimen = specimens.Rotary()
+
+    def read(self, module: nn.Module, code: Code) -> nn.Module:
+        kinds = str(module.rope_type)
+        if "dynamic" in kinds or "longrope" in kinds:
+            raise Refusal("its frequencies depend on the length of the text")
+        return module
+
+    def suits(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> bool:
+        positions = given.get("position_ids")
+        return (
+            not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+            and type(positions) is Tensor
+            and positions.shape[1:] == (1,)
+            and (positions.dtype, positions.device) == (torch.int64, x.device)
+            and _frequencies(module, given)[0].device == x.device
+        )
+
+    def run(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> object:
+        return rope_angles(given["position_ids"], *_frequencies(module, given), out_dtype=x.dtype)
+
+
+def _frequencies(module: nn.Module, given: Arguments) -> tuple[Tensor, Any]:
+    """With the factor of the results. Gemma has a pair for each type of layer."""
+    prefix = f"{given['layer_type']}_" if "layer_type" in given else ""
+    return getattr(module, f"{prefix}inv_freq"), float(
+        getattr(module, f"{prefix}attention_scaling")
+    )
