@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import torch
+
 from .machine import is_simulated, synchronize
 
 
@@ -16,7 +18,14 @@ class Timing(NamedTuple):
     slowest: float
 
 
-def _seconds(call: Callable[[], object], count: int, device: str) -> float:
+def plain_reads(size: int, device: str) -> dict[str, Callable[[], object]]:
+    """Two ways to read this many bytes once. The faster gives the device's read bandwidth."""
+    buffer = torch.rand(-(-size // 4096), 1024, device=device)
+    return {"read_sum": buffer.sum, "read_mv": lambda: buffer.mv(buffer[0])}
+
+
+def seconds_for(call: Callable[[], object], count: int, device: str) -> float:
+    """The mean of `count` calls in a row."""
     synchronize(device)
     start = time.perf_counter()
     for _ in range(count):
@@ -35,14 +44,14 @@ def race(
     for name, call in rivals.items():
         call()  # compiles
         counts[name] = 1
-        while (spent := _seconds(call, counts[name], device) * counts[name]) < seconds / 4:
+        while (spent := seconds_for(call, counts[name], device) * counts[name]) < seconds / 4:
             counts[name] *= 4
         counts[name] = max(1, round(counts[name] * seconds / spent))
     times: dict[str, list[float]] = {name: [] for name in rivals}
     warm_up = 0 if is_simulated(device) else 1
     for _ in range(warm_up + rounds):
         for name, call in rivals.items():
-            times[name].append(_seconds(call, counts[name], device))
+            times[name].append(seconds_for(call, counts[name], device))
             # First calls can be far slower, as when a heap grows. A count kept from them would
             # leave that rival with short rounds, and so with cold caches.
             counts[name] = max(1, round(seconds / times[name][-1]))

@@ -14,7 +14,9 @@ from torch_metaltile import machine
 
 from ..results import Results, ResultsError, prepare_path, summary
 from ..suite import describe_run
-from .cases import CASES, COMPILED, Options, Row, decode
+from .cases import CASES
+from .generating import COMPILED, decode
+from .measuring import Options, Row
 
 
 def measure(label: str, options: Options) -> Row:
@@ -23,6 +25,8 @@ def measure(label: str, options: Options) -> Row:
         with warnings.catch_warnings():
             # A fusion that fell back would have the stock code timed as ours.
             warnings.simplefilter("error", mt.PatchWarning)
+            if shape.startswith("unknown"):
+                warnings.filterwarnings("ignore", ".*nothing to fuse")
             return work(shape, options)
     except Exception as error:
         traceback.print_exc()
@@ -40,6 +44,9 @@ def main(arguments: list[str] | None = None) -> int:
         default=[],
         help="also decode with the stock model compiled, which takes minutes; may be repeated",
     )
+    parser.add_argument(
+        "--gguf", type=Path, help="also decode with llama-cpp-python, from this file of the model"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to check that it runs")
     parser.add_argument("--out", type=Path, help="write a result file")
@@ -52,12 +59,14 @@ def main(arguments: list[str] | None = None) -> int:
     labels = given.case or [n for n, case in CASES.items() if given.tiny or given.device in case[2]]
     if given.rival and not any(CASES[label][0] is decode for label in labels):
         parser.error("--rival needs a case that decodes")
+    if given.gguf and (len(labels) > 1 or not given.gguf.is_file()):
+        parser.error("--gguf needs a file that exists, and one --case")
     try:
         if given.out:
             prepare_path(given.out, given.force)
     except ResultsError as error:
         parser.error(str(error))
-    options = Options(given.device, ["liger", *given.rival], given.rounds, given.tiny)
+    options = Options(given.device, ["liger", *given.rival], given.rounds, given.tiny, given.gguf)
 
     if given.device == "cuda":
         # cuDNN's attention plans anew for each length of the cache, which slows every model's

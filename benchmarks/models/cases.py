@@ -2,119 +2,21 @@
 
 import contextlib
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor
 
 import torch_metaltile as mt
-from torch_metaltile.launches import all_launches
-from torch_metaltile.timing import race
+from torch_metaltile.timing import plain_reads
 
 from ..memory import peak_bytes
+from .generating import batch, decode, sampling, second_call
+from .measuring import Call, Options, Row, checked, timed
 from .shapes import build, twin
-
-Call = Callable[[], Any]
-Row = dict[str, Any]
-
-COMPILED = {"compile": "default", "cuda_graphs": "reduce-overhead"}
-# The relative RMS difference allowed from the stock model. In bfloat16 a random router's near ties
-# fall either way, which moves the logits by some percent; a wrong answer differs by about 1.
-LARGEST_DIFFERENCE = 0.25
-
-
-@dataclass
-class Options:
-    device: str
-    rivals: Sequence[str]
-    rounds: int
-    tiny: bool
-
-
-def _checked(ours: Tensor, stock: Tensor) -> float:
-    difference = float((ours.float() - stock.float()).norm() / stock.float().norm())
-    if not difference <= LARGEST_DIFFERENCE:
-        raise AssertionError(f"the answer differs from the stock model's by {difference:.2g}")
-    return float(f"{difference:.2g}")
-
-
-def _timed(
-    calls: dict[str, Call], options: Options, per: int = 1, expected: Tensor | None = None
-) -> Row:
-    """Times the calls, and divides each time by `per`.
-
-    A call other than "ours" and "stock" is dropped if it raises or does not return `expected`.
-    """
-    failed = {}
-    for name in calls.keys() - {"ours", "stock"}:
-        try:
-            result = calls[name]()
-            if expected is not None:
-                _checked(result, expected)
-        except Exception as error:
-            failed[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            del calls[name]
-    times = race(calls, options.device, options.rounds, seconds=0.001)
-    return {
-        "microseconds": {
-            name: [float(f"{t * 1e6 / per:.4g}") for t in timing] for name, timing in times.items()
-        },
-        "failed_rivals": failed,
-    }
-
-
-@torch.no_grad()
-def decode_step(model: Any, ids: Tensor) -> tuple[Tensor, list[str]]:
-    """The logits of the last token, decoded alone, and what the last layer launched for it."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    cache = {name: transformers.DynamicCache(config=model.config)}
-    model(ids[:, :-2], **cache)
-    model(ids[:, -2:-1], **cache)
-    layer, launches = model.model.layers[-1], []
-    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as counting:
-        hooks.enter_context(
-            layer.register_forward_pre_hook(
-                lambda *_: launches.append(counting.enter_context(all_launches()))
-            )
-        )
-        hooks.enter_context(layer.register_forward_hook(lambda *_: counting.close()))
-        logits = model(ids[:, -1:], **cache).logits
-    return logits, launches[0]
-
-
-def decode(shape: str, options: Options) -> Row:
-    """Greedy `generate` at batch 1. Times are per new token, and include the prompt's."""
-    stock = build(shape, options.device, options.tiny)
-    models = {"ours": twin(stock), "stock": stock}
-    mt.patch(models["ours"])
-    ids = torch.randint(1, stock.config.vocab_size, (1, 16)).to(options.device)
-    new = 4 if options.tiny else 48
-
-    def generate(model: Any, tokens: int, **extra: Any) -> Call:
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        mask = torch.ones_like(ids)
-        return lambda: model.generate(ids, attention_mask=mask, do_sample=False, **lengths, **extra)
-
-    steps = {name: decode_step(model, ids) for name, model in models.items()}
-    difference = _checked(steps["ours"][0], steps["stock"][0])
-    calls = {name: generate(model, new) for name, model in models.items()}
-    for name in COMPILED.keys() & options.rivals:
-        config = transformers.CompileConfig(mode=COMPILED[name], fullgraph=False)
-        config._compile_all_devices = True
-        calls[name] = generate(
-            twin(stock), new, cache_implementation="static", compile_config=config
-        )
-    return _timed(calls, options, per=new) | {
-        "peak_bytes": {n: peak_bytes(generate(m, 3), options.device) for n, m in models.items()},
-        "launches_a_layer": {name: len(launches) for name, (_, launches) in steps.items()},
-        "difference": difference,
-    }
 
 
 @contextlib.contextmanager
@@ -167,10 +69,10 @@ def train(shape: str, options: Options, checkpointing: bool = False) -> Row:
 
     calls: dict[str, Call] = {"ours": lambda: step(ours), "stock": lambda: step(stock)}
     expected = step(stock)
-    difference = _checked(step(ours), expected)
+    difference = checked(step(ours), expected)
     if "liger" in options.rivals and options.device == "cuda":
         calls["liger"] = _with_liger(stock, step)
-    row = _timed(calls, options, expected=expected)
+    row = timed(calls, options, expected=expected)
     peaks = {name: peak_bytes(call, options.device) for name, call in calls.items()}
     return row | {"peak_bytes": peaks, "difference": difference}
 
@@ -181,17 +83,14 @@ def matvec(shape: str, options: Options) -> Row:
     model = build(shape, options.device, options.tiny)
     weights = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
     pairs = [(torch.randn_like(weight[:1]), weight) for weight in weights]
-    difference = max(_checked(mt.linear(*pair), F.linear(*pair)) for pair in pairs)
+    difference = max(checked(mt.linear(*pair), F.linear(*pair)) for pair in pairs)
     size = sum(weight.nbytes for weight in weights)
-    buffer = torch.rand(size // 4096, 1024, device=options.device)
     calls: dict[str, Call] = {
         "ours": lambda: [mt.linear(*pair) for pair in pairs],
         "stock": lambda: [F.linear(*pair) for pair in pairs],
-        # The faster of these two is the read bandwidth.
-        "read_sum": buffer.sum,
-        "read_mv": lambda: buffer.mv(buffer[0]),
+        **plain_reads(size, options.device),
     }
-    row = _timed(calls, Options(options.device, (), 5 * options.rounds, options.tiny))
+    row = timed(calls, options._replace(rounds=5 * options.rounds))
     times = {name: timing[0] for name, timing in row["microseconds"].items()}
     read = min(times["read_sum"], times["read_mv"])
     return row | {
@@ -207,6 +106,12 @@ CASES: dict[str, tuple[Callable[[str, Options], Row], str, tuple[str, ...]]] = {
     "smollm2-135m-generate": (decode, "smollm2-135m", ("cpu", "mps")),
     "smollm2-135m-matvec": (matvec, "smollm2-135m", ("cpu", "mps")),
     "qwen3-0.6b-decode": (decode, "qwen3-0.6b", ("cuda", "mps")),
+    "qwen3-0.6b-sampling": (sampling, "qwen3-0.6b", ("cuda", "mps")),
+    "qwen3-0.6b-second-call": (second_call, "qwen3-0.6b", ("cuda", "mps")),
+    "unknown-0.6b-decode": (decode, "unknown-0.6b", ("cuda", "mps")),
+    "qwen3-8b-decode": (decode, "qwen3-8b", ("cuda",)),
+    "qwen3-8b-batch-8": (functools.partial(batch, 8), "qwen3-8b", ("cuda",)),
+    "qwen3-8b-batch-32": (functools.partial(batch, 32), "qwen3-8b", ("cuda",)),
     "qwen3-30b-a3b-8-layers-decode": (decode, "qwen3-30b-a3b-8-layers", ("cuda",)),
     "qwen3-0.6b-train": (train, "qwen3-0.6b", ("cuda",)),
     "qwen3-0.6b-train-checkpointed": (

@@ -9,18 +9,28 @@ import transformers
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "eos_token_id": None, "pad_token_id": 0}
+_SMALL = _QWEN3 | {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "smollm2-135m": ("LlamaConfig", {"eos_token_id": None, "pad_token_id": 0}),
-    "qwen3-0.6b": (
+    "qwen3-0.6b": ("Qwen3Config", _SMALL),
+    # Of an architecture that `patch` does not know.
+    "unknown-0.6b": ("SeedOssConfig", _SMALL),
+    "qwen3-8b": (
         "Qwen3Config",
         _QWEN3
         | {
-            "hidden_size": 1024,
-            "intermediate_size": 3072,
-            "num_hidden_layers": 28,
-            "num_attention_heads": 16,
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 32,
             "num_key_value_heads": 8,
-            "tie_word_embeddings": True,
         },
     ),
     "qwen3-30b-a3b-8-layers": (

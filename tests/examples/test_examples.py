@@ -59,7 +59,8 @@ def test_the_model_command(model, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", *arguments])
     assert main() == 0
     output = capsys.readouterr().out
-    stock, ours = map(int, re.findall(r"tokens a second, (\d+) launches a token", output))
+    stock, ours = map(int, re.findall(r"\| \w+ \| [\d.]+ \| \d+% \| (\d+) \|", output))
+    assert "GB/s" in output and "in use, on our kernels alone" in output
     assert 0 < ours < stock and "The text is the same." in output
 
 
@@ -77,7 +78,9 @@ def test_every_model_benchmark_runs_at_a_tiny_size(device, tmp_path):
     assert benchmark(["--tiny", "--rounds", "1", "--device", device, "--out", str(path)]) == 0
     rows = Results.load(path).rows
     assert list(rows) == [f"model/{label}-tiny/bfloat16" for label in CASES]
-    assert all(speed_up(row, "stock") > 0 for row in rows.values())
+    for row in rows.values():
+        rivals = row["microseconds"].keys() - {"ours"}
+        assert rivals and all(speed_up(row, rival) > 0 for rival in rivals)
 
 
 def test_the_model_benchmark_does_not_overwrite_a_file(tmp_path, capsys):

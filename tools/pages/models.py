@@ -29,7 +29,7 @@ def gather(folder: Path) -> list[Row]:
 
 def headline(rows: Sequence[Row]) -> list[Row]:
     """The latest run of each model on each machine: by date, then file name."""
-    whole = (r for r in rows if "stock" in r.ratios and "share_of_read_bandwidth" not in r.fields)
+    whole = (r for r in rows if "stock" in r.ratios and "read_sum" not in r.ratios)
     ordered = sorted(whole, key=lambda row: (str(row.run.get("date", "")), row.file))
     latest = {(row.run["hardware"], row.id): row for row in ordered}
     return [latest[key] for key in sorted(latest)]
