@@ -1,6 +1,7 @@
 """The real Trainer, accelerate and TRL train a patched model as they train the stock one."""
 
 import copy
+import inspect
 import os
 from unittest import mock
 
@@ -240,3 +241,18 @@ def test_trl_with_lora(tmp_path):
             losses.append(sft(model, tmp_path, data, peft_config=lora).train().training_loss)
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     assert any("gated_backward" in launch.kernel for launch in launches)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_model_fresh_from_the_trainer_replays(tmp_path, bf16):
+    _, ours = pair("qwen3")
+    trainer_for(ours, tmp_path, examples(), bf16=bf16, gradient_checkpointing=True).train()
+    assert ours.training and ("forward" in vars(ours)) == bf16
+    if "cache" not in inspect.signature(ours.forward).parameters:
+        ours.gradient_checkpointing_disable()  # before 5.27 it drops the cache, for stock too
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    result = ours.generate(tokens(), use_cache=True, **options)
+    assert "replayed\n    in use" in report_on(ours)
+    with torch.no_grad():
+        expected = ours(result.sequences[:, :-1]).logits[:, -4:]
+    assert_close(torch.stack(result.logits, 1), expected, 0.03 if bf16 else 1e-4)
