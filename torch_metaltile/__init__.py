@@ -4,6 +4,8 @@ from . import nn as nn
 from . import reference as reference
 from ._version import __version__ as __version__
 from .launches import record_launches as record_launches
+from .loading.load import load as load
+from .loading.load import load_tokenizer as load_tokenizer
 from .ops.attention import *
 from .ops.cast import *
 from .ops.decode import *

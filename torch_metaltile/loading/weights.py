@@ -1,0 +1,84 @@
+"""Reads a checkpoint's weights one at a time, packs those that should be, and counts the cost."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..ops.packed_format import Packed
+from .arrange import concatenate
+from .checkpoint import Recipe, Stored, Weight
+from .packing import pack, why_not_packable
+from .quantize import _ROUTERS
+
+Progress = Callable[[int, int], object]
+# The most weights of a dense tensor that are converted, or on the device, at once.
+_SLICE = 1 << 24
+
+
+@dataclass
+class Reading:
+    dtype: torch.dtype
+    device: torch.device
+    bits: int | None
+    group_size: int
+    # For each reason, the matrices that `bits` did not pack.
+    _dense: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    # For each widened format, its tensors, weights, and bytes in the file and in memory.
+    _widened: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def weights(
+        self, recipes: Mapping[str, Recipe], progress: Progress | None
+    ) -> Iterator[tuple[str, Weight]]:
+        done, total = 0, sum(recipe.nbytes for recipe in recipes.values())
+        # The largest first, so that their temporaries are gone before memory is full.
+        for name, recipe in sorted(recipes.items(), key=lambda item: -item[1].nbytes):
+            yield name, self._own(recipe.combine(*(self._read(name, p) for p in recipe.parts)))
+            done += recipe.nbytes
+            if progress:
+                progress(done, total)
+
+    def _own(self, weight: Weight) -> Weight:
+        """A model must not change, or crash, when its file is written over."""
+        if isinstance(weight, Packed):
+            return weight
+        return weight.to(self.device, self.dtype, copy=True)
+
+    def _read(self, name: str, stored: Stored) -> Weight:
+        weight = stored.read()
+        if isinstance(weight, Tensor) and self.bits and weight.dim() > 1 and "conv1d" not in name:
+            weight = self._packed(name.removesuffix(".weight"), weight, self.bits)
+        if stored.widened_from:
+            count = math.prod(stored.shape)
+            held = weight.nbytes if isinstance(weight, Packed) else count * self.dtype.itemsize
+            sizes = {"tensors": 1, "weights": count, "file": stored.nbytes, "memory": held}
+            self._widened[stored.widened_from].update(sizes)
+        return weight
+
+    def _packed(self, name: str, weight: Tensor, bits: int) -> Weight:
+        if name.rpartition(".")[2] in _ROUTERS:
+            return weight
+        pieces: list[Weight] = []
+        for rows in weight.flatten(0, -2).split(max(1, _SLICE // weight.shape[-1])):
+            rows = rows.to(self.device, self.dtype)
+            if reason := why_not_packable(rows, self.group_size):
+                self._dense[reason][name] = None
+                return weight
+            pieces.append(pack(rows, bits, self.group_size))
+        return concatenate(pieces, weight.shape)
+
+    def notes(self) -> list[str]:
+        """What takes more memory than the user would expect."""
+        notes = [
+            f"{sizes['tensors']} tensors of {kind} have no kernel of their own, and are widened "
+            f"from {8 * sizes['file'] / sizes['weights']:.2f} to "
+            f"{8 * sizes['memory'] / sizes['weights']:.2f} bits a weight: "
+            f"{sizes['file'] / 2**20:,.1f} MiB in the file, {sizes['memory'] / 2**20:,.1f} MiB here"
+            for kind, sizes in self._widened.items()
+        ]
+        for reason, names in self._dense.items():
+            notes.append(f"{', '.join(names)}: each stays dense, since {reason}")
+        return notes
