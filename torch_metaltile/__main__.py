@@ -5,21 +5,33 @@ import sys
 
 from ._native import CompilerError
 from ._version import __version__
-from .cli import build, check, demo, generate, tune
+from .cli import build, chat, check, demo, generate, tune
 from .cli.flags import refuse_flags
 from .machine import devices
 from .manifest.expressions import FLOATS
 from .manifest.loader import select
 
 
+def _for_chat(words: list[str]) -> list[str] | None:
+    """The other words if the command is `chat`, which has flags of its own."""
+    # Before a command, each flag comes with its value.
+    at = 0
+    while at < len(words) and words[at].startswith("--"):
+        at += 1 if "=" in words[at] else 2
+    return words[:at] + words[at + 1 :] if words[at : at + 1] == ["chat"] else None
+
+
 def main() -> int:
+    if (words := _for_chat(sys.argv[1:])) is not None:
+        return chat.main(words)
     parser = argparse.ArgumentParser("python -m torch_metaltile", description=__doc__)
     parser.add_argument(
         "command",
         nargs="?",
-        choices=["demo", "check", "tune", "build"],
+        choices=["demo", "chat", "check", "tune", "build"],
         default="demo",
-        help="check: test every op on each device, and print a report for a bug. "
+        help="chat MODEL: talk to a model; see chat --help. "
+        "check: test every op on each device, and print a report for a bug. "
         "tune: time the routes of attention, and store the winners. "
         "build: compile every CPU kernel now, as for an image with no compiler",
     )
@@ -37,6 +49,8 @@ def main() -> int:
     parser.add_argument("--prompt", default=generate.PROMPT, help="for --model")
     parser.add_argument("--tokens", type=int, default=64, help="for --model: how many at most")
     options = parser.parse_args()
+    if options.command == "chat":
+        parser.error("give chat as the first word")
     if options.model is not None:
         dtype, *others = options.dtype or ["bfloat16"]
         if options.command != "demo" or options.op or others:

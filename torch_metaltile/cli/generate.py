@@ -8,7 +8,9 @@ import torch
 
 from .. import machine, timing
 from ..launches import all_launches
-from ..patching import patch
+from ..loading.checkpoint import CheckpointError, printable
+from ..loading.load import is_packed, load, load_tokenizer
+from ..patching import patch, unpatch
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
@@ -100,8 +102,16 @@ def run(name: str, device: str, dtype: str, prompt: str, tokens: int) -> int:
         print("--model needs: pip install 'torch-metaltile[transformers]'", file=sys.stderr)
         return 1
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
+        if is_packed(name):
+            tokenizer, model = load_tokenizer(name), load(name, dtype=dtype, device=device)
+            unpatch(model)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(name)
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+            model.to(device)
+    except (CheckpointError, FileNotFoundError, ImportError) as error:
+        print(error, file=sys.stderr)
+        return 1
     except (OSError, ValueError) as error:
         is_path = name.startswith(("/", ".", "~"))
         cause = "there is no such folder" if is_path and not Path(name).is_dir() else str(error)
@@ -115,7 +125,7 @@ def run(name: str, device: str, dtype: str, prompt: str, tokens: int) -> int:
     def show(label: str) -> None:
         results[label] = _measure(model, inputs, tokens, device)
         answer = tokenizer.decode(results[label].text, skip_special_tokens=True)
-        print(f"\n{label}:\n{answer}", flush=True)
+        print(f"\n{label}:\n{printable(answer)}", flush=True)
 
     show("stock")
     report = patch(model)
