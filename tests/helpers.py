@@ -88,10 +88,20 @@ def run(*command, check=True, env=None, cwd=ROOT):
 
 def python_calls(call):
     """How many functions, Python's and C's, the interpreter calls."""
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
+    count, simulating = 0, None
+
+    def note(frame, event, argument):
+        nonlocal count, simulating
+        # The simulated device runs some of torch's ops in Python.
+        if simulating is None and "virtual_mps" in frame.f_code.co_filename:
+            simulating = frame
+        count += simulating is None and event in ("call", "c_call")
+        if frame is simulating and event == "return":
+            simulating = None
+
+    sys.setprofile(note)
     try:
         call()
     finally:
         sys.setprofile(None)
-    return events.count("call") + events.count("c_call")
+    return count

@@ -1,6 +1,13 @@
 import pytest
+from transformers.generation.utils import DeferredStopCheck
 
-from torch_metaltile.generation import cache, prompt, step
+from torch_metaltile.generation import cache, loop, prompt, step
+
+
+@pytest.fixture(autouse=True)
+def synchronous_stock_loop(monkeypatch):
+    """On MPS transformers runs a whole token ahead, which draws another random number."""
+    monkeypatch.setattr(DeferredStopCheck, "is_supported", lambda *args, **kwargs: False)
 
 
 @pytest.fixture
@@ -21,6 +28,4 @@ def recordings(monkeypatch):
 @pytest.fixture(params=[False, True], ids=["in_turn", "ahead"])
 def either_order(request, monkeypatch, device):
     """A CPU too runs a step ahead of the host."""
-    from torch_metaltile.generation import loop
-
     monkeypatch.setattr(loop, "_is_asynchronous", lambda device: request.param)

@@ -76,12 +76,22 @@ def _called_by_our_python():
     return False
 
 
+def _is_on_a_tape():
+    """A tape only repeats its function's calls. Those inside our ops are checked when recorded."""
+    frame = inspect.currentframe()
+    while frame := frame.f_back:
+        if Path(frame.f_code.co_filename).parent == _PACKAGE / "replay":
+            op = frame.f_locals.get("op")
+            return frame.f_code.co_name == "replay" if op is None else op.namespace == "aten"
+    return False
+
+
 def refuse_if_faulty(name, *args, **kwargs):
     # A tensor of another class is traced, and its sizes may be symbolic.
     if name not in _FAULTS or type(args[0]) not in (torch.Tensor, torch.nn.Parameter):
         return
     fault = _FAULTS[name](*args, **kwargs)
-    if fault and (_called_by_our_python() or _called_by_our_extension()):
+    if fault and (_called_by_our_python() or _called_by_our_extension()) and not _is_on_a_tape():
         raise RuntimeError(f"virtual mps: our code must not call torch's {name} so: {fault}")
 
 
