@@ -74,6 +74,8 @@ class Walk {
     } else if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
       describe(THPVariable_Unpack(object));
     } else if (const auto attributes = dictionary_of(object)) {
+      // By identity too, since it may keep more than that, as a `functools.partial` does.
+      identify(object);
       visit(reinterpret_cast<PyObject*>(Py_TYPE(object)));
       visit(attributes.ptr());
     } else {

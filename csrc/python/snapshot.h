@@ -9,7 +9,7 @@ namespace metaltile {
 //
 // Numbers and strings count by value, and a tensor by its memory and layout. Containers, and the
 // attributes of other objects, are followed, except under the keys in `skipped`. Classes, functions
-// and Python modules count by identity. Nothing is kept alive.
+// and Python modules count by identity alone. Nothing is kept alive.
 pybind11::tuple snapshot(pybind11::handle root, const pybind11::frozenset& skipped);
 
 } // namespace metaltile

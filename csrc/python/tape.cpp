@@ -22,7 +22,7 @@ void bind_tape(py::module_& module) {
       .def("sleep", &Tape::sleep)
       .def("wake", &Tape::wake)
       .def("wants_graph", &Tape::wants_graph)
-      .def("has_graph", &Tape::has_graph)
+      .def("forget_plan", &Tape::forget_plan)
       .def("device", &Tape::device)
       .def("other_ops", &Tape::other_ops);
 

@@ -28,12 +28,14 @@ class Tape {
   // Takes that memory back, and is false if some has been freed. `bind` must follow.
   bool wake();
 
+  // Frees the plan's memory and its graph.
+  void forget_plan();
+
   // Whether there is a plan that `make_graph` has not tried, and could make a graph of.
   bool wants_graph();
   // Captures the plan on the current stream, whose allocations must come from a private pool.
   // If an op does not allow that, replays go on without a graph.
   void make_graph();
-  bool has_graph() const { return graph_ != nullptr; }
   c10::Device device() const { return device_; }
   // The names of the ops that are not ours.
   std::vector<std::string> other_ops() const;
@@ -57,7 +59,6 @@ class Tape {
   void call_all();
   void run_plan();
   void note_launches(const Stage& stage) const;
-  void forget_plan();
   void notice_moves();
   bool is_resizable(size_t input) const;
 

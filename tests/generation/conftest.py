@@ -20,8 +20,8 @@ def small_limits(monkeypatch):
 @pytest.fixture
 def recordings(monkeypatch):
     """Gets an item for each tape that is recorded."""
-    made, record = [], step.Step._record
-    monkeypatch.setattr(step.Step, "_record", lambda self: made.append(1) or record(self))
+    made, record = [], step.Step._admit
+    monkeypatch.setattr(step.Step, "_admit", lambda self: made.append(1) or record(self))
     return made
 
 

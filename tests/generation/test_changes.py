@@ -1,5 +1,6 @@
 """What a recording froze is checked in every call, and what cannot be frozen is not recorded."""
 
+import functools
 import gc
 import sys
 import threading
@@ -12,9 +13,8 @@ import transformers
 from torch import nn
 
 import torch_metaltile as mt
-from torch_metaltile.generation import recordings as kept
 
-from ..models import left_padded, no_failed_trials, pair, tokens, train_step
+from ..models import COMMON, left_padded, no_failed_trials, pair, tokens, train_step
 from .helpers import CACHE, SAMPLING, assert_generates_alike, outcome, seeded, unknown_pair
 
 pytestmark = no_failed_trials
@@ -30,6 +30,10 @@ class Scaled(nn.Module):
 
     def forward(self, x):
         return self.inner(x) * FACTOR + self.offset
+
+
+def latest_step(model):
+    return vars(model)["_metaltile"].kept["recordings"]._idle[0][1]
 
 
 def last(model):
@@ -73,6 +77,79 @@ def test_globals_and_class_attributes_of_ones_own_module_are_noticed(device, mon
         monkeypatch.setattr(holder, name, 3.0, raising=False)
 
 
+def test_functions_that_a_module_holds_are_watched(device):
+    stock, ours = pair("llama", device)
+    ids, factor = tokens(device, 1), [1.0]
+    functions = [lambda x: x * factor[0], *(functools.partial(torch.mul, other=i) for i in (2, 5))]
+    for model in stock, ours:
+        last(model).mlp = Scaled(functions[0])
+        last(model).mlp.register_buffer("unused", torch.eye(2).to_sparse())
+    for function in functions[:1] + functions:
+        last(stock).mlp.inner = last(ours).mlp.inner = function
+        assert_generates_alike(stock, ours, 3, input_ids=ids)
+        factor[0] += 2
+
+
+class ByKeyLength(transformers.models.gpt2.modeling_gpt2.GPT2Attention):
+    """Right on a cache with room for 8 tokens, and on no larger one."""
+
+    def forward(self, hidden_states, **kwargs):
+        y, weights = super().forward(hidden_states, **kwargs)
+        room = kwargs[CACHE].layers[self.layer_idx].keys.shape[2]
+        return y * max(room, 8) / 8, weights
+
+
+def test_each_capacity_is_tried_and_a_failure_finishes_on_the_stock_cache(device, small_limits):
+    stock, ours = unknown_pair("gpt2", device)
+    for model in stock, ours:
+        model.transformer.h[0].attn.__class__ = ByKeyLength
+    assert_generates_alike(stock, ours, 9, "in use for part", **left_padded(device, 2, 4))
+
+
+def test_a_window_that_only_the_model_knows_is_refused():
+    config = transformers.GPTNeoConfig(
+        **COMMON, num_heads=4, attention_types=[[["global", "local"], 1]], num_layers=2
+    )
+    model = transformers.GPTNeoForCausalLM(config).eval()
+    with pytest.warns(mt.PatchWarning):
+        mt.patch(model)
+    seeded(model, 3, input_ids=tokens())
+    assert outcome(model).startswith("NOT in use: it has a window")
+
+
+def test_no_step_runs_ahead_past_the_last_position(device, either_order):
+    stock, ours = unknown_pair("gpt2", device)
+    for model in stock, ours:
+        model.config.n_positions = 7
+        model.transformer.wpe.weight.data = model.transformer.wpe.weight.data[:7]
+    ids = tokens(device, 1, 5)
+    assert_generates_alike(
+        stock,
+        ours,
+        9,
+        input_ids=ids,
+        min_new_tokens=2,
+        eos_token_id=list(range(3, 96)),
+        suppress_tokens=[0, 1],
+        sequence_bias=[[[2], -50.0]],
+    )
+
+
+def test_ones_own_criterion_sees_the_cache_grow(device):
+    models, ids, results = pair("mistral", device), tokens(device, 1), []
+    for model in models:
+        cache = transformers.DynamicCache(config=model.config)
+
+        def stop(input_ids, scores, cache=cache):
+            return torch.tensor([cache.get_seq_length() >= 10], device=device)
+
+        results.append(
+            seeded(model, 9, input_ids=ids, stopping_criteria=[stop], **{CACHE: cache})[0]
+        )
+    assert torch.equal(*results) and results[0].shape[1] == 11
+    assert outcome(models[1]) == "in use, on our kernels alone"
+
+
 def test_a_change_by_a_callback_holds_from_the_next_step(device):
     models, ids, results = pair("llama", device), tokens(device, 1), []
     for model in models:
@@ -103,7 +180,7 @@ def test_unmerged_lora_replays_with_our_base_products(device, recordings):
     for model in stock, ours:
         last(model.base_model.model).mlp.up_proj.set_scale("default", 3.0)
     assert_generates_alike(stock, ours, 3, input_ids=ids)
-    _, step = kept._by_model[ours.base_model.model].idle[0]
+    step = latest_step(ours.base_model.model)
     assert not {"aten::mm", "aten::addmm", "aten::linear"} & set(step.other_ops())
 
 
@@ -237,12 +314,12 @@ def test_recordings_keep_nothing_alive(device, monkeypatch):
     replace_data(ours)
     assert old() is None
     storage()
-    step = weakref.ref(kept._by_model[ours].idle[0][1])
+    step = weakref.ref(latest_step(ours))
     assert not any(t.numel() for t in step().cache.tensors())
     mt.unpatch(ours)
     assert step() is None
     report = mt.patch(ours)
-    old, step = storage(), weakref.ref(kept._by_model[ours].idle[0][1])
+    old, step = storage(), weakref.ref(latest_step(ours))
     ours = None
     gc.collect()
     assert old() is None and step() is None and "in use" in str(report)

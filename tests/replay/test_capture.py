@@ -75,6 +75,30 @@ def test_weights_are_read_anew_and_writes_are_replayed(device):
     assert total.tolist() == [11] * 4
 
 
+def test_a_written_argument_may_not_overlap_another():
+    replay, x = mt.capture(lambda a, b: a.add_(1) + b, *torch.zeros(2, 3)), torch.zeros(2, 3)
+    assert replay(*x).tolist() == [1, 1, 1]
+    with pytest.raises(RuntimeError, match="writes to argument 0, which overlaps argument 1"):
+        replay(x[0], x[0])
+
+
+def test_a_tensor_that_is_replaced_is_an_error_and_never_stale():
+    layer, x = torch.nn.Linear(3, 3), torch.ones(3)
+    replay = mt.capture(lambda x: layer(x.data) + layer.bias.data, x)
+    assert torch.equal(replay(x), layer(x) + layer.bias)
+    layer.weight.data = layer.weight.data * 2
+    with pytest.raises(RuntimeError, match="a parameter has moved"):
+        replay(x)
+    state = [torch.zeros(3)]
+
+    def accumulate(x):
+        state[0] = state[0] + x
+        return state[0]
+
+    with pytest.raises(RuntimeError, match="replaces a tensor that it reads"):
+        mt.capture(accumulate, x)
+
+
 def test_randomness_is_drawn_anew_and_a_seed_repeats_it(device):
     def draw(logits):
         return mt.sample(logits, torch.empty_like(logits).exponential_())
@@ -212,11 +236,13 @@ def test_threads_record_and_replay_side_by_side(device):
 
 def test_a_paused_tape_keeps_no_weight_alive(device):
     weights, x = [torch.randn(8, 8).to(device)], torch.randn(1, 8).to(device)
-    tape, (expected,) = record(lambda: [mt.linear(x, weights[0]).tanh()], [x])
+    tape, _ = record(lambda: [mt.linear(x, weights[0]).tanh()], [x])
+    expected = mt.linear(x, weights[0]).tanh()
     for _ in range(2):
         tape.pause()
-        assert tape.resume([x])
+        assert tape.wake()
+        tape.bind([x])
         assert all(torch.equal(tape.replay()[0], expected) for _ in range(3))
     tape.pause()
     storage = weakref.ref(weights.pop().untyped_storage())
-    assert storage() is None and not tape.resume([x])
+    assert storage() is None and not tape.wake()

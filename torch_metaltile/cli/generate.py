@@ -123,6 +123,7 @@ def run(name: str, device: str, dtype: str, prompt: str, tokens: int) -> int:
     results: dict[str, _Measured] = {}
 
     def show(label: str) -> None:
+        print(f"\n{label}:", flush=True)
         results[label] = _measure(model, inputs, tokens, device)
         answer = tokenizer.decode(results[label].text, skip_special_tokens=True)
         print(f"\n{label}:\n{printable(answer)}", flush=True)

@@ -144,12 +144,14 @@ class KeyValueLayer(CacheLayerMixin):
                 own[:, :, first:] = theirs[:, :, : capacity - first]
                 own[:, :, : first + count - capacity] = theirs[:, :, capacity - first :]
 
-    def store(self, stock: StockLayer, length: int) -> None:
+    def store(self, stock: StockLayer, length: int, as_views: bool) -> None:
         count = min(length, self.window - 1) if self.window else length
         first = (length - count) % self.capacity
         wrapped = max(first + count - self.capacity, 0)
         stock.keys, stock.values = (
-            torch.cat((t[:, :, first : first + count], t[:, :, :wrapped]), 2)
+            t.narrow(2, first, count)
+            if as_views and not wrapped
+            else torch.cat((t[:, :, first : first + count], t[:, :, :wrapped]), 2)
             for t in (self.keys, self.values)
         )
         if self.window:
@@ -215,6 +217,9 @@ class StepCache(Cache):
             raise NotRecordable("its cache has another window than the model")
         if windows and (min(windows) < 2 or getattr(config, "attention_chunk_size", None)):
             raise NotRecordable("its attention is in chunks")
+        # GPT-Neo counts its window from the end of the keys that it is given.
+        if "local" in getattr(config, "attention_layers", ()):
+            raise NotRecordable("it has a window that its cache does not know of")
         if any(layer.keys.device != device for layer in self.key_layers):
             raise NotRecordable("its layers are on several devices")
 
@@ -227,6 +232,11 @@ class StepCache(Cache):
         finely = finely and not any(layer.used_by_torch for layer in self.key_layers)
         unit = max(LEAST_CAPACITY, (1 << (length - 1).bit_length()) // (8 if finely else 1))
         return -(-length // unit) * unit
+
+    def layout(self, capacity: int) -> Hashable:
+        """Equal for all the capacities that one recording serves."""
+        layers = (layer for layer in self.key_layers if layer.used_by_torch)
+        return tuple(min(capacity, layer.window or capacity) for layer in layers)
 
     def reserve(self, capacity: int, kept: int = 0) -> None:
         """Gives every layer this capacity or its window, with its first `kept` tokens."""
@@ -251,11 +261,13 @@ class StepCache(Cache):
                     state.copy_(value)
         self._lay_out_mask(capacity)
 
-    def store(self, stock: DynamicCache, length: int, consume: bool) -> None:
-        """Gives `stock` copies of the first `length` tokens, as if it had seen every step."""
+    def store(
+        self, stock: DynamicCache, length: int, consume: bool = False, as_views: bool = False
+    ) -> None:
+        """Gives `stock` the first `length` tokens, as if it had seen every step."""
         for own, theirs in zip(self.layers, stock.layers, strict=True):
             if type(own) is KeyValueLayer:
-                own.store(theirs, length)
+                own.store(theirs, length, as_views)
                 if consume:
                     own.resize(0, 0)
             else:

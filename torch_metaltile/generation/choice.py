@@ -26,7 +26,7 @@ _FUSED = {
 }
 
 
-def _is_stock(rule: object) -> bool:
+def is_stock(rule: object) -> bool:
     """Whether its class is transformers', and its `__call__` has not been replaced."""
     home = getattr(type(rule).__call__, "__globals__", {}).get("__name__", "")
     return home == type(rule).__module__ and home.startswith("transformers.")
@@ -34,7 +34,7 @@ def _is_stock(rule: object) -> bool:
 
 def _can_fuse(processor: Any) -> bool:
     return (
-        _is_stock(processor)
+        is_stock(processor)
         and getattr(processor, "filter_value", -math.inf) == -math.inf
         and getattr(processor, "min_tokens_to_keep", 1) == 1
     )
@@ -54,6 +54,8 @@ class Filters:
             last: Any = self.called[-1] if self.called and not may_change else None
             if type(last) is not cls or not _can_fuse(last):
                 continue
+            if option and math.isinf(getattr(last, option)):
+                break
             if option:
                 self.options[option] = getattr(last, option)
                 self.penalised = last if option == "penalty" else None
@@ -113,7 +115,7 @@ class Chooser:
     def _read_criteria(
         self, criteria: StoppingCriteriaList, may_change: bool, device: torch.device
     ) -> None:
-        kinds = [type(criterion) for criterion in criteria if _is_stock(criterion)]
+        kinds = [type(criterion) for criterion in criteria if is_stock(criterion)]
         usual = [transformers.MaxLengthCriteria, transformers.EosTokenCriteria]
         fused = not may_change and len(kinds) == len(criteria) and kinds in (usual, usual[:1])
         self._criteria = None if fused else criteria

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from .choice import Chooser
+from .choice import Chooser, is_stock
 from .request import Request
 from .step import Step
 
@@ -28,7 +28,7 @@ def _on_its_way(status: Tensor) -> Callable[[], Tensor]:
         return status.clone
     copy = status.to("cpu", non_blocking=True)
     arrived = torch.Event(status.device)
-    arrived.record()
+    arrived.record(torch.cuda.current_stream(status.device) if status.is_cuda else None)
 
     def wait() -> Tensor:
         arrived.synchronize()
@@ -49,14 +49,13 @@ def decode(
 ) -> Tensor | GenerateDecoderOnlyOutput:
     """Generates from the prompt's last `logits` on. `step` has begun."""
     chooser = Chooser(request, processors, criteria, has_callbacks, logits.shape[1])
-    runs_ahead = _is_asynchronous(request.device) and not (
-        has_callbacks or step.has_effects or (step.cache.states and request.cache_is_seen)
-    )
+    runs_ahead = _is_asynchronous(request.device) and not has_callbacks
+    is_watched = request.cache_is_callers and not all(map(is_stock, (*processors, *criteria)))
     counters, kept = step.cache.position.counters, step.length
     try:
         while True:
             status = chooser.choose(logits, step.ids, counters)
-            ahead = runs_ahead and not chooser.is_full
+            ahead = runs_ahead and step.may_run_ahead and not chooser.is_full
             if ahead:
                 wait = _on_its_way(status)
                 logits = step.run()
@@ -68,8 +67,11 @@ def decode(
             if chooser.is_full or not any(status.tolist()[1]):
                 break
             if not ahead:
-                step.is_stale = step.is_stale or (has_callbacks and not step.fits(model))
+                if has_callbacks and not step.left_because and not step.fits(model):
+                    step.leave("the model was changed between two tokens")
                 logits = step.run()
+                if is_watched:
+                    step.show()
             kept = step.length
     finally:
         step.end(kept)

@@ -2,11 +2,8 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
 
-from torch import nn
 from transformers import PreTrainedModel
 
 from ..replay import NotRecordable
@@ -18,54 +15,49 @@ from .step import Step, setting_of
 _MOST_STEPS = 4
 
 
-@dataclass
-class _Recordings:
-    # Those that no thread is using, the latest first, each with its setting.
-    idle: list[tuple[Hashable, Step]] = field(default_factory=list)
-    # The last attempt that failed, which is not made again while all stays the same.
-    refused: tuple[Hashable, Snapshot, str] | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
+class Recordings:
+    def __init__(self) -> None:
+        # Those that no thread is using, the latest first, each with its setting.
+        self._idle: list[tuple[Hashable, Step]] = []
+        # The last attempt that failed, which is not made again while all stays the same.
+        self._refused: tuple[Hashable, Snapshot, str] | None = None
+        self._lock = threading.Lock()
 
+    @contextlib.contextmanager
+    def begun(
+        self, model: PreTrainedModel, request: Request, knowledge: Knowledge
+    ) -> Iterator[Step]:
+        """Lends a step that has taken over from the prompt. One that an error ends is not kept."""
+        setting = setting_of(request)
+        with self._lock:
+            fitting = (pair for pair in self._idle if pair[0] == setting and pair[1].fits(model))
+            if pair := next(fitting, None):
+                self._idle.remove(pair)
+        if pair:
+            step = pair[1]
+            step.begin(model, request, knowledge)
+        else:
+            step = self._begin_new(setting, model, request, knowledge)
+        yield step
+        if step.left_because:
+            return
+        with self._lock:
+            for _, latest in self._idle[:1]:
+                latest.rest()
+            self._idle = [(setting, step), *self._idle][:_MOST_STEPS]
 
-_by_model: "weakref.WeakKeyDictionary[nn.Module, _Recordings]" = weakref.WeakKeyDictionary()
-
-
-def forget(model: nn.Module) -> None:
-    _by_model.pop(model, None)
-
-
-@contextlib.contextmanager
-def step_for(model: PreTrainedModel, request: Request, knowledge: Knowledge) -> Iterator[Step]:
-    """Lends a step for the model as it is now. One that an error interrupts is not kept."""
-    recordings, setting = _by_model.setdefault(model, _Recordings()), setting_of(request)
-    with recordings.lock:
-        fitting = (pair for pair in recordings.idle if pair[0] == setting and pair[1].fits(model))
-        if pair := next(fitting, None):
-            recordings.idle.remove(pair)
-    step = pair[1] if pair else _new_step(recordings, setting, model, request, knowledge)
-    yield step
-    if step.is_stale:
-        return
-    with recordings.lock:
-        for _, latest in recordings.idle[:1]:
-            latest.cache.reserve(0)
-        recordings.idle = [(setting, step), *recordings.idle][:_MOST_STEPS]
-
-
-def _new_step(
-    recordings: _Recordings,
-    setting: Hashable,
-    model: PreTrainedModel,
-    request: Request,
-    knowledge: Knowledge,
-) -> Step:
-    outside = knowledge.audit(model)
-    if recordings.refused:
-        then, snapshot, reason = recordings.refused
-        if then == setting and snapshot.is_still(Snapshot([model, outside.values()])):
-            raise NotRecordable(reason)
-    try:
-        return Step(model, request, knowledge, outside)
-    except NotRecordable as refusal:
-        recordings.refused = setting, Snapshot([model, outside.values()]), str(refusal)
-        raise
+    def _begin_new(
+        self, setting: Hashable, model: PreTrainedModel, request: Request, knowledge: Knowledge
+    ) -> Step:
+        outside = knowledge.audit(model)
+        if self._refused:
+            then, snapshot, reason = self._refused
+            if then == setting and snapshot.is_still(Snapshot([model, outside.values()])):
+                raise NotRecordable(reason)
+        try:
+            step = Step(model, request, knowledge.is_known, outside)
+            step.begin(model, request, knowledge)
+        except NotRecordable as refusal:
+            self._refused = setting, Snapshot([model, outside.values()]), str(refusal)
+            raise
+        return step

@@ -1,21 +1,20 @@
 """One step of a model, from a token to the next one's logits: recorded, tried, and replayed."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
-from .._native import CompilerError, catalogue
-from ..replay import NotRecordable, Substitutes, Tape, record
+from .._native import catalogue
+from ..replay import NotRecordable, Tape, record
+from . import trial
 from .cache import StepCache, outline, twin
 from .request import Knowledge, Outside, Request
 from .snapshot import Snapshot
 
-# The relative RMS difference allowed between a replay's logits and those of the model on its own
-# cache. In 16 bits a router's near tie can fall either way; a wrong mask gives about 1.
-_TOLERANCE_IN_FLOAT32, _TOLERANCE_IN_16_BITS = 5e-4, 0.3
 # Between calls, a cache larger than this is freed.
 _MOST_IDLE_BYTES = 32 << 20
 
@@ -33,138 +32,56 @@ def setting_of(request: Request) -> Hashable:
     )
 
 
-def _random_state(device: torch.device) -> Callable[[], None]:
-    """A function that puts the device's generator back as it is now."""
-    if device.type == "cpu":
-        state = torch.get_rng_state()
-        return lambda: torch.set_rng_state(state)
-    module = torch.get_device_module(device)
-    state = module.get_rng_state(device)
-    return lambda: module.set_rng_state(state, device)
+class _Call(NamedTuple):
+    model: PreTrainedModel
+    request: Request
+    knowledge: Knowledge
 
 
 class Step:
-    """For one thread at a time. Between `begin` and `end` alone it refers to the model.
-
-    Making one records the step and tries it, which changes neither the request nor the random
-    state, and raises `NotRecordable` if a replay would differ from the model.
-    """
+    """For one thread at a time. Between `begin` and `end` alone it refers to the model."""
 
     def __init__(
-        self,
-        model: PreTrainedModel,
-        request: Request,
-        knowledge: Knowledge,
-        outside: Outside,
+        self, model: PreTrainedModel, request: Request, is_known: bool, outside: Outside
     ) -> None:
-        self._outside = outside
         batch = request.input_ids.shape[0]
         config = model.config.get_text_config(decoder=True)
         self.cache = StepCache(request.cache, config, batch, request.device)
         with torch.inference_mode(False):
             self.ids = torch.zeros(batch, dtype=torch.int64, device=request.device)
-        self._is_known = knowledge.is_known
-        self._substitutes: Substitutes = {}
-        self._tapes: list[Tape] = []
+        self._is_known, self._outside = is_known, outside
+        # A step that ran ahead past this could index a table of positions out of range.
+        self._most_positions = getattr(config, "max_position_embeddings", None) or math.inf
+        # By the cache's `layout`.
+        self._tapes: dict[Hashable, Tape] = {}
         self._tape: Tape | None = None
-        self._call: tuple[PreTrainedModel, Request] | None = model, request
+        self._snapshot: Snapshot | None = None
+        self._call: _Call | None = None
         # The tokens in the cache.
         self.length = 0
-        # Whether the model has changed in this call, and so runs its Python from then on.
-        self.is_stale = False
+        # Why this call has gone back to the model's Python and its own cache, if it has.
+        self.left_because: str | None = None
         # Whether a step draws random numbers, or writes to a tensor that is not the cache's.
-        self.has_effects = False
-        with self._as_a_trial(model, request.device) as rewind:
-            self._admit(model, request, knowledge, rewind)
-        self.snapshot = self._look_at(model)
-        self._call = None
-
-    def _look_at(self, model: PreTrainedModel) -> Snapshot:
-        return Snapshot([model, self._outside.values()])
+        self._has_effects = False
 
     def fits(self, model: PreTrainedModel) -> bool:
-        return self.snapshot.is_still(self._look_at(model))
+        """Whether the model is as it was recorded."""
+        return self._snapshot is not None and self._snapshot.is_still(self._look_at(model))
+
+    def _look_at(self, model: PreTrainedModel, *more: object) -> Snapshot:
+        return Snapshot([model, self._outside.values(), *more])
 
     def other_ops(self) -> list[str]:
-        return self._tapes[0].other_ops()
+        return next(iter(self._tapes.values())).other_ops()
 
-    @contextlib.contextmanager
-    def _as_a_trial(
-        self, model: PreTrainedModel, device: torch.device
-    ) -> Iterator[Callable[[], None]]:
-        """Gives a function that takes back the effects of the steps so far."""
-        restore_generator, restore_state = _random_state(device), self._outside.saved(model)
-
-        def rewind() -> None:
-            is_random = any(tape.is_random for tape in self._tapes)
-            # Not needlessly, since another thread may be drawing too.
-            if is_random or not self._tapes:
-                restore_generator()
-            self.has_effects |= restore_state() or is_random
-
-        try:
-            yield rewind
-        except (NotRecordable, CompilerError, torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:
-            cause = " ".join(str(error).split())[:200]
-            raise NotRecordable(
-                f"its code fails on a cache of fixed size, with {type(error).__name__}: {cause}"
-            ) from error
-        finally:
-            rewind()
-
-    def _admit(
-        self,
-        model: PreTrainedModel,
-        request: Request,
-        knowledge: Knowledge,
-        rewind: Callable[[], None],
-    ) -> None:
-        def start() -> None:
-            self._load(request, consume=False)
-            self.cache.position.counters.add_(1)
-
-        if request.input_ids.shape[1]:
-            self.ids.copy_(request.input_ids[:, -1])
-        # A first run holds the trials of `patch`, and sets whatever the model sets lazily.
-        start()
-        self._forward()
-        self._substitutes = knowledge.substitutes()
-        start()
-        before = Snapshot([model, self._outside.values(), self.cache])
-        if request.device.type == "cpu":
-            catalogue.prepare_cpu_for([lambda: record(self._outputs, [], self._substitutes)])
-        self._record()
-        if not before.is_still(Snapshot([model, self._outside.values(), self.cache])):
-            raise NotRecordable("its step changes an attribute, which a replay would not")
-
-        start()
-        self.cache.spoil_vacant(self.length)
-        rewind()
-        got = self._tapes[0].replay()[0].float().nan_to_num(0, 0, 0)
-        rewind()
-        mask = request.mask
-        mask = None if mask is None else torch.cat((mask, torch.ones_like(mask[:, :1])), 1)
-        positions = self.cache.position.positions[:, None]
-        given = request.step_arguments(self.ids[:, None], twin(request.cache), mask, positions)
-        expected = model(**given).logits[:, -1].float().nan_to_num(0, 0, 0)
-        difference = float((got - expected).norm() / expected.norm().clamp(min=1e-30))
-        exact = (
-            all(t.dtype == torch.float32 for t in self.cache.tensors())
-            and model.dtype == torch.float32
-            and torch.backends.cuda.matmul.fp32_precision != "tf32"
-        )
-        if not difference <= (_TOLERANCE_IN_FLOAT32 if exact else _TOLERANCE_IN_16_BITS):
-            raise NotRecordable(f"a replay's logits differ from the model's by {difference:.1e}")
-
-    def _load(self, request: Request, consume: bool) -> None:
-        cache, position = self.cache, self.cache.position
-        self.length = int(request.cache.get_seq_length()) if cache.key_layers else 0
-        if cache.key_layers and request.mask is not None and request.mask.shape[1] != self.length:
-            raise NotRecordable("its attention_mask is not as long as its cache")
-        capacity = cache.capacity_for(self.length + 1, self._is_known)
-        cache.load(request.cache, self.length, capacity, consume)
+    def begin(self, model: PreTrainedModel, request: Request, knowledge: Knowledge) -> None:
+        """Takes over from the prompt. If it raises `NotRecordable`, the request is as it was."""
+        self._call, position = _Call(model, request, knowledge), self.cache.position
+        self.length = int(request.cache.get_seq_length()) if self.cache.key_layers else 0
+        if not self.cache.key_layers or (
+            request.mask is not None and request.mask.shape[1] != self.length
+        ):
+            raise NotRecordable("its cache does not hold a key for each token")
         position.lengths.fill_(self.length)
         if request.positions is not None:
             position.positions.copy_(request.positions[:, -1])
@@ -172,64 +89,152 @@ class Step:
             position.starts.zero_()
         else:
             position.starts.copy_(request.starts)
-
-    def _forward(self) -> Tensor:
-        assert self._call is not None
-        (model, request), position = self._call, self.cache.position
-        try:
-            ids, positions = self.ids[:, None], position.positions[:, None]
-            given = request.step_arguments(ids, self.cache, self.cache.mask(), positions)
-            return model(**given).logits[:, -1]
-        finally:
-            position.derived.clear()
-
-    def _outputs(self) -> list[Tensor]:
-        return [self._forward()]
-
-    def _record(self) -> Tensor:
-        self._tape, (logits,) = record(self._outputs, self.cache.tensors(), self._substitutes)
-        self._tapes.append(self._tape)
-        return logits
-
-    def _resume(self) -> None:
-        if self._tape:
-            self._tape.pause()
-        tensors, self._tape = self.cache.tensors(), None
-        for tape in self._tapes:
-            if tape.resume(tensors):
-                self._tape = tape
-                return
-            tape.pause()
-
-    def begin(self, model: PreTrainedModel, request: Request) -> None:
-        """Takes over from the prompt."""
-        self._load(request, consume=not request.cache_is_callers)
-        self._call = model, request
+        if not self._has_tape():
+            if request.input_ids.shape[1]:
+                self.ids.copy_(request.input_ids[:, -1])
+            position.counters.add_(1)
+            self._admit()
+            position.counters.sub_(1)
+            self._snapshot = self._look_at(model)
+        self._load(consume=not request.cache_is_callers)
         self._resume()
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether the next step would leave no more behind than a key, which `end` can drop."""
+        assert self._call is not None
+        return (
+            not (self._has_effects or self.left_because)
+            and self.length < min(self.cache.room, self._most_positions)
+            and not (self.cache.states and self._call.request.cache_is_seen)
+        )
 
     def run(self) -> Tensor:
         """The logits after `ids`, which the next step overwrites."""
-        if self.length >= self.cache.room:
-            capacity = self.cache.capacity_for(self.length + 1, self._is_known)
-            if self._tape:
-                self._tape.pause()  # so that each layer's old tensors are freed in turn
-            self.cache.reserve(capacity, kept=self.length)
-            self._resume()
-        if self.is_stale:
-            logits = self._forward()
-        else:
-            logits = self._tape.replay()[0] if self._tape else self._record()
+        assert self._call is not None
+        if self.length >= self.cache.room and not self.left_because:
+            self._grow()
+        # Counted first, since Ctrl-C during a replay is raised only once that is complete.
         self.length += 1
-        return logits
+        if self._tape:
+            return self._tape.replay()[0]
+        return self._stock_step(self._call.request.cache, self.length)
+
+    def leave(self, reason: str) -> None:
+        """Has the rest of the call run the model's Python, on transformers' cache."""
+        assert self._call is not None
+        if not self.left_because:
+            self._pause(free=True)
+            self.cache.store(self._call.request.cache, self.length, consume=True)
+            self.left_because = reason
+
+    def show(self) -> None:
+        """Lets the request's cache see the tokens so far, for the caller's code to look at."""
+        assert self._call is not None
+        if not self.left_because:
+            self.cache.store(self._call.request.cache, self.length, as_views=True)
 
     def end(self, length: int) -> None:
         """Gives the first `length` tokens back to the request's cache, if anyone can see that."""
         assert self._call is not None
-        request, self._call = self._call[1], None
-        if self._tape:
-            self._tape.pause()
+        request, self._call = self._call.request, None
         large = sum(t.nbytes for t in self.cache.tensors()) > _MOST_IDLE_BYTES
-        if request.cache_is_seen:
-            self.cache.store(request.cache, length, consume=large)
+        self._pause(free=large)
+        if request.cache_is_seen and not self.left_because:
+            # A recurrent state cannot go back, and has not run ahead.
+            self.cache.store(request.cache, self.length if self.cache.states else length, large)
         if large:
             self.cache.reserve(0)
+
+    def rest(self) -> None:
+        """Frees all that a later call can make again without the model's Python."""
+        self.cache.reserve(0)
+        for tape in self._tapes.values():
+            tape.free_plan()
+
+    def _capacity(self) -> int:
+        return self.cache.capacity_for(self.length + 1, self._is_known)
+
+    def _has_tape(self) -> bool:
+        tape = self._tapes.get(self.cache.layout(self._capacity()))
+        return tape is not None and tape.wake()
+
+    def _load(self, consume: bool) -> None:
+        assert self._call is not None
+        self.cache.load(self._call.request.cache, self.length, self._capacity(), consume)
+
+    def _resume(self) -> None:
+        self._tape = self._tapes[self.cache.layout(self._capacity())]
+        self._tape.bind(self.cache.tensors())
+
+    def _pause(self, free: bool) -> None:
+        if self._tape:
+            self._tape.pause()
+            if free:
+                self._tape.free_plan()
+        self._tape = None
+
+    def _grow(self) -> None:
+        assert self._call is not None
+        self._pause(free=True)  # so that each layer's old tensors are freed in turn
+        if self._has_tape():
+            self.cache.reserve(self._capacity(), kept=self.length)
+        else:
+            self.cache.store(self._call.request.cache, self.length, consume=True)
+            try:
+                self._admit()
+            except NotRecordable as refusal:
+                self.left_because = str(refusal)
+                self.cache.reserve(0)
+                return
+            self._load(consume=not self._call.request.cache_is_callers)
+        self._resume()
+
+    def _forward(self) -> list[Tensor]:
+        assert self._call is not None
+        (model, request, _), position = self._call, self.cache.position
+        try:
+            ids, positions = self.ids[:, None], position.positions[:, None]
+            given = request.step_arguments(ids, self.cache, self.cache.mask(), positions)
+            return [model(**given).logits[:, -1]]
+        finally:
+            position.derived.clear()
+
+    def _stock_step(self, cache: DynamicCache, length: int) -> Tensor:
+        assert self._call is not None
+        model, request, _ = self._call
+        mask = request.mask
+        if mask is not None:
+            mask = torch.cat((mask, mask.new_ones(len(mask), length - mask.shape[1])), 1)
+        ids, positions = self.ids[:, None].clone(), self.cache.position.positions[:, None].clone()
+        return model(**request.step_arguments(ids, cache, mask, positions)).logits[:, -1]
+
+    def _admit(self) -> None:
+        """Records the next step, and compares a replay with the model on the request's cache.
+
+        That cache, the model and the random state stay as they are. Raises `NotRecordable`.
+        """
+        assert self._call is not None
+        model, request, knowledge = self._call
+        with trial.effects_taken_back(model, self._outside, request.device) as effects:
+            # A first run holds the trials of `patch`, and sets whatever the model sets lazily.
+            self._load(consume=False)
+            self._forward()
+            self._load(consume=False)
+            before, substitutes = self._look_at(model, self.cache), knowledge.substitutes()
+            if request.device.type == "cpu":
+                catalogue.prepare_cpu_for([lambda: record(self._forward, [], substitutes)])
+            tape, _ = record(self._forward, self.cache.tensors(), substitutes)
+            effects.are_random = tape.is_random
+            if not before.is_still(self._look_at(model, self.cache)):
+                raise NotRecordable("its step changes an attribute, which a replay would not")
+
+            self._load(consume=False)
+            self.cache.spoil_vacant(self.length)
+            effects.take_back()
+            got = tape.replay()[0]
+            effects.take_back()
+            expected = self._stock_step(twin(request.cache), self.length + 1)
+            trial.compare(got, expected, [model.dtype, *(t.dtype for t in self.cache.tensors())])
+        self._has_effects |= effects.are_random or effects.wrote_tensor
+        self._tapes[self.cache.layout(self._capacity())] = tape

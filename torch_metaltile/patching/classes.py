@@ -35,13 +35,12 @@ def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
     if "forward" in vars(module) and forward_is_its_class(module):
         del module.forward
     ledger.modules.add(module)
-    vars(module)[PATCH] = Patch(ledger, routes, fused_loss)
+    vars(module)[PATCH] = Patch(ledger, routes, fused_loss, {})
 
 
 def detach(module: nn.Module) -> None:
     """Undoes `attach`. If it is interrupted, the module still works and it can be called again."""
     vars(module).pop(PATCH, None)
-    generating.forget_recordings(module)
     # If another class has been derived from ours, as FSDP2 does, ours cannot be taken out.
     if OUR_FORWARD in vars(type(module)):
         if "forward" in vars(module) and forward_is_its_class(module):

@@ -34,7 +34,7 @@ def overrides(base: Any) -> dict[str, Callable[..., object]]:
 
     def _sample(self: nn.Module, *args: Any, **kwargs: Any) -> object:
         if patch := vars(self).get(PATCH):
-            return sample(patch.ledger, self, *args, **kwargs)
+            return sample(patch, self, *args, **kwargs)
         return base._sample(self, *args, **kwargs)
 
     def noting(name: str) -> Callable[..., object]:
@@ -51,10 +51,3 @@ def overrides(base: Any) -> dict[str, Callable[..., object]]:
 def _note(model: nn.Module, reason: str) -> None:
     if patch := vars(model).get(PATCH):
         patch.ledger.note_generation(f"NOT in use: {reason}")
-
-
-def forget_recordings(model: nn.Module) -> None:
-    if has_loop(type(model)):
-        from ..generation.recordings import forget
-
-        forget(model)

@@ -67,10 +67,11 @@ class Report:
             cls = type(module)
             if patch := vars(module).get(PATCH):
                 subjects = [subject_of(route, module) for route in patch.routes]
-                self._patched.append((weakref.ref(module), patch, subjects))
+                self._patched.append((weakref.ref(module), patch._replace(kept={}), subjects))
                 if has_loop(cls):
                     self._generators.append((cls.__name__, patch.ledger))
-            if not (patch and patch.routes) and _NOTABLE.search(cls.__name__):
+            is_wrapper = cls.__module__.startswith("peft.")
+            if not (patch and patch.routes) and not is_wrapper and _NOTABLE.search(cls.__name__):
                 self.left[cls.__name__, cls.__module__] += 1
 
     def rows(self) -> list[Row]:

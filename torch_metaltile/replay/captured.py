@@ -36,19 +36,28 @@ def capture(fn: Callable[..., Result], *example_tensors: Tensor) -> Callable[...
         leaves, structure = tree_flatten(fn(*map(Tensor.detach, inputs)))
         for leaf in leaves:
             if not isinstance(leaf, (Tensor, *_PLAIN)):
-                raise NotRecordable(f"it returns a {type(leaf).__name__}, which is no tensor")
+                raise NotRecordable(f"it returns a {type(leaf).__name__}; return tensors alone")
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     try:
-        tape, _ = record(call, inputs)
+        tape, parameters = record(call, inputs)
+        # If only the tape holds a tensor from outside, `fn` has put another in its place.
+        tape.pause()
+        if not tape.wake():
+            raise NotRecordable("it replaces a tensor that it reads; update that one in place")
+        tape.bind(inputs)
     except NotRecordable as refusal:
         raise RuntimeError(f"capture: cannot record this function: {refusal}") from refusal
     leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    lock = threading.Lock()
+    lock, addresses = threading.Lock(), list(map(Tensor.data_ptr, parameters))
 
     @torch.no_grad()
     def replay(*tensors: Tensor) -> Result:
         _require_like(inputs, tensors)
+        if list(map(Tensor.data_ptr, parameters)) != addresses:
+            raise RuntimeError("capture: a parameter has moved, as by `.to()`; capture it again")
+        for i in (i for i, written in enumerate(tape.writes) if written):
+            _require_apart(i, tensors)
         with lock:
             for own, given in zip(inputs, tensors, strict=True):
                 own.copy_(given)
@@ -69,6 +78,25 @@ def _require_tensors(role: str, values: tuple[object, ...]) -> None:
             raise TypeError(f"capture: {role} {i} must be a tensor, but is {type(value).__name__}")
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"capture: {role} {i} must be a dense tensor")
+
+
+def _require_apart(i: int, tensors: tuple[Tensor, ...]) -> None:
+    """A replay works on copies, so a write to one argument would not show in another."""
+
+    def extent(t: Tensor) -> range:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        count = last + 1 if t.numel() else 0
+        return range(
+            int(t.storage_offset()) * t.itemsize, int(t.storage_offset() + count) * t.itemsize
+        )
+
+    for j, other in enumerate(tensors):
+        if j != i and other.untyped_storage() is tensors[i].untyped_storage():
+            a, b = extent(tensors[i]), extent(other)
+            if max(a.start, b.start) < min(a.stop, b.stop):
+                raise RuntimeError(
+                    f"capture: it writes to argument {i}, which overlaps argument {j}"
+                )
 
 
 def _require_like(inputs: list[Tensor], tensors: tuple[Tensor, ...]) -> None:

@@ -36,6 +36,11 @@ def _tensors(*trees: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    has_own_ops = torch._C._dispatch_keys(tensor).has(DispatchKey.Python)
+    return tensor.layout == torch.strided and not tensor.is_nested and not has_own_ops
+
+
 @functools.cache
 def _is_composite(op: OpOverload, device: str) -> bool:
     """Under `inference_mode` such an op reaches a mode whole, and could hide a read by the host."""
@@ -66,6 +71,7 @@ class _Recorder(TorchDispatchMode):
         self.writer = extension.TapeWriter(inputs)
         self.substitutes = substitutes
         self.is_random = False
+        self.parameters: dict[int, Tensor] = {}
         # Kept, in case the function catches the error.
         self.refusal: NotRecordable | None = None
 
@@ -82,8 +88,9 @@ class _Recorder(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         tensors = _tensors(args, kwargs)
-        if types or any(t.layout != torch.strided or t.is_nested for t in tensors):
+        if not all(map(_is_plain, tensors)):
             self.refuse(f"{func.name()} is given a sparse tensor, or one of a class of its own")
+        self.parameters.update({id(t): t for t in tensors if isinstance(t, torch.nn.Parameter)})
         if func in self.substitutes:
             with self:
                 if (ours := self.substitutes[func](*args, **kwargs)) is not None:
@@ -184,10 +191,10 @@ def record(
     call: Callable[[], Sequence[Tensor]],
     inputs: Sequence[Tensor],
     substitutes: Substitutes | None = None,
-) -> tuple[Tape, Sequence[Tensor]]:
-    """Makes the call, and returns its tape and its results. Raises `NotRecordable`.
+) -> tuple[Tape, list[Tensor]]:
+    """Makes the call, and returns its tape and the parameters that it used. Raises `NotRecordable`.
 
-    `inputs` are the tensors that `Tape.resume` can replace; no two may share memory.
+    `inputs` are the tensors that `Tape.bind` can replace; no two may share memory.
     """
     recorder = _Recorder(inputs, substitutes or {})
     with torch.no_grad(), _without_cached_casts(), ReadWatcher(recorder), recorder:
@@ -196,7 +203,9 @@ def record(
         raise recorder.refusal
     writes = list(map(recorder.writer.is_written, inputs))
     try:
-        return Tape(recorder.writer.finish(outputs), recorder.is_random, writes), outputs
+        return Tape(recorder.writer.finish(outputs), recorder.is_random, writes), [
+            *recorder.parameters.values()
+        ]
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

@@ -35,13 +35,23 @@ class Tape:
             self._make_graph()
         return self._native.replay()
 
-    def resume(self, inputs: Sequence[Tensor]) -> bool:
-        """Takes these inputs. False if they do not fit, or if a weight has been freed."""
-        return self._native.wake() and self._native.bind(inputs)
-
     def pause(self) -> None:
-        """Holds the inputs and the weights weakly, until `resume`."""
+        """Lets go of the inputs, and holds the weights weakly."""
         self._native.sleep()
+
+    def wake(self) -> bool:
+        """Holds the weights again, or is false if one has been freed. `bind` must follow."""
+        return self._native.wake()
+
+    def bind(self, inputs: Sequence[Tensor]) -> None:
+        if not self._native.bind(inputs):
+            raise RuntimeError("these tensors are not like those that the tape was recorded with")
+
+    def free_plan(self) -> None:
+        """Frees the memory that replays work in. The next one allocates it again."""
+        self._native.forget_plan()
+        if self._free_pool:
+            self._free_pool()
 
     def other_ops(self) -> list[str]:
         """The name of each op on the tape that is not ours."""

@@ -1,11 +1,13 @@
 """The state that a model's code can reach besides the library modules' own attributes."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -33,13 +35,19 @@ class Outside:
         self._globals: list[tuple[Mapping[str, object], str]] = []
         self._cells: list[CellType] = []
         seen: set[object] = set()
-        for table in (*map(vars, self._classes), ALL_ATTENTION_FUNCTIONS):
+        for table in (
+            *map(vars, self._classes),
+            *map(vars, model.modules()),
+            ALL_ATTENTION_FUNCTIONS,
+        ):
             for value in table.values():
                 self._follow(value, seen)
 
     def _follow(self, value: object, seen: set[object]) -> None:
         if isinstance(value, property):
             value = value.fget
+        if isinstance(value, functools.partial):
+            value = value.func
         if isinstance(value, MethodType | staticmethod | classmethod):
             value = value.__func__
         if not isinstance(value, FunctionType) or value in seen:
@@ -82,7 +90,7 @@ class Outside:
             id(t): (t, t.detach().clone())
             for each in (named, *(each for each, _ in copies.values()))
             for t in _items(each)
-            if type(t) is Tensor and not t.is_meta
+            if type(t) is Tensor and t.layout == torch.strided and not t.is_meta
         }
 
         def restore() -> bool:

@@ -13,7 +13,7 @@ from transformers import (
 
 from ...generation.loop import decode
 from ...generation.prompt import run_prompt
-from ...generation.recordings import step_for
+from ...generation.recordings import Recordings
 from ...generation.request import Request
 from ...ops import DEVICES, FLOATS
 from ...replay import NotRecordable, Substitutes
@@ -25,6 +25,7 @@ from ..read.code import stock_class
 from ..read.kept import may_change
 from ..read.outside import Outside
 from . import substitutes
+from .route import Patch
 
 
 class _Knowledge:
@@ -77,7 +78,7 @@ def _require_replayable(model: PreTrainedModel, ids: Tensor, synced_gpus: bool) 
 
 
 def sample(
-    ledger: Ledger,
+    patch: Patch,
     model: PreTrainedModel,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
@@ -90,7 +91,7 @@ def sample(
     """Takes the arguments of transformers' `_sample`."""
     stock: Any = stock_class(type(model))
     rules = logits_processor, stopping_criteria
-    for_stock = model
+    ledger, for_stock = patch.ledger, model
     with contextlib.ExitStack() as lent:
         try:
             _require_replayable(model, input_ids, synced_gpus)
@@ -103,8 +104,8 @@ def sample(
                 raise Refusal("one token needs no step")
             if output.get(request.cache_name) is not request.cache:
                 raise Refusal("its forward does not keep to the cache that it is given")
-            step = lent.enter_context(step_for(model, request, knowledge))
-            step.begin(model, request)
+            recordings = patch.kept.setdefault("recordings", Recordings())
+            step = lent.enter_context(recordings.begun(model, request, knowledge))
         except (Refusal, NotRecordable) as refusal:
             ledger.note_generation(f"NOT in use: {refusal}")
             output = None
@@ -116,7 +117,10 @@ def sample(
             ledger.note_generation(f"in use, {of_torch}")
             # A copy, since the prompt's logits may be large.
             logits, for_stock, output = output.logits[:, -1].clone(), None, None
-            return decode(model, request, step, logits, *rules, streamer, knowledge.has_callbacks)
+            result = decode(model, request, step, logits, *rules, streamer, knowledge.has_callbacks)
+            if step.left_because:
+                ledger.note_generation(f"in use for part of a call, until: {step.left_because}")
+            return result
     return stock._sample(
         for_stock, input_ids, *rules, generation_config, synced_gpus, streamer, **arguments
     )

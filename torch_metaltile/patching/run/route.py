@@ -36,6 +36,8 @@ class Patch(NamedTuple):
     ledger: Ledger
     routes: "Routes"
     fused_loss: bool
+    # What calls leave for later ones, such as the recordings of `generate`. It is never copied.
+    kept: dict[str, Any]
 
 
 class Route(Generic[Block]):
