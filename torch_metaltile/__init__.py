@@ -6,6 +6,7 @@ from ._version import __version__ as __version__
 from .launches import record_launches as record_launches
 from .loading.load import load as load
 from .loading.load import load_tokenizer as load_tokenizer
+from .loading.quantize import quantize as quantize
 from .ops.attention import *
 from .ops.cast import *
 from .ops.decode import *

@@ -16,7 +16,6 @@ from ..ops.packed_format import (
 GROUP_SIZES = (32, 64, 128)
 # How many weights are rounded at a time: on a CPU, as many as stay in its cache.
 _CPU_SLICE, _GPU_SLICE = 2**18, 2**22
-_REFITS = 2
 
 
 def require_options(caller: str, bits: int, group_size: int) -> None:
@@ -37,17 +36,37 @@ def why_not_packable(weight: Tensor, group_size: int) -> str | None:
     return None
 
 
-def _nearest(groups: Tensor, scales: Tensor, offsets: Tensor, top: int) -> Tensor:
-    inverse = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
-    return (groups - offsets).mul_(inverse).round_().clamp_(0, top)
-
-
 def _fitted(groups: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scales and offsets for float32 `[n, group_size]`."""
+    """Codes up to `top`, scales and offsets for float32 `[n, group_size]`.
+
+    Code 0 is at the weight of the largest magnitude, and zero a whole number of steps from there.
+    Three such numbers are tried, each with its least-squares step, in which large weights count for
+    more. On SmolLM2 both an exact zero and that weighting lower the perplexity, while the least
+    plain squared error does not.
+    """
     lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    scales, offsets = highest / top - lowest / top, lowest
-    scales, offsets = scales.to(dtype), offsets.to(dtype)
-    return _nearest(groups, scales.float(), offsets.float(), top), scales, offsets
+    edge = torch.where(-lowest > highest, lowest, highest)
+    units = groups / torch.where(edge == 0, 1, edge)
+    span = 1 - units.amin(-1, keepdim=True)
+    to_zero = torch.where(span > 0, top / span, 1).round_()
+    importance = units.abs()
+    importance += importance.mean(-1, keepdim=True)
+    steps, step, best = to_zero, torch.zeros_like(edge), torch.zeros_like(edge)
+    # With one bit, half a step puts the two values on either side of zero.
+    for tried in to_zero, to_zero + 1, (to_zero - 1).clamp_(min=0.5):
+        levels = tried - torch.addcmul(tried, units, -tried).round_().clamp_(0, top)
+        weighted = importance * levels
+        overlap = (weighted * units).sum(-1, keepdim=True)
+        fitted = overlap / weighted.mul_(levels).sum(-1, keepdim=True)
+        is_better = fitted * overlap > best
+        best = torch.where(is_better, fitted * overlap, best)
+        steps, step = torch.where(is_better, tried, steps), torch.where(is_better, fitted, step)
+    # The codes are chosen for the scales and offsets as they are stored.
+    most = torch.finfo(dtype).max
+    scales = (-step * edge).clamp_(-most, most).to(dtype)
+    offsets = (-steps * scales.float()).clamp_(-most, most).to(dtype)
+    codes = (groups - offsets).div_(scales).nan_to_num_().round_().clamp_(0, top)
+    return codes, scales, offsets
 
 
 @torch.no_grad()
@@ -69,7 +88,7 @@ def pack(weight: Tensor, bits: int = 4, group_size: int = 64) -> Packed:
         levels, *others = _fitted(part.float().reshape(-1, group_size), 2**bits - 1, dtype)
         for result, values in zip(results, (pack_codes(levels, bits), *others), strict=True):
             result.copy_(values.view(result.shape))
-    return Packed(*(t.view(*leading, -1) for t in (codes, scales, offsets)), bits=bits)  # type: ignore[misc]
+    return Packed(codes, scales, offsets, bits).map_rows(lambda part: part.view(*leading, -1))
 
 
 def _same_format(a: Packed, b: Packed) -> bool:
@@ -114,7 +133,7 @@ def _widened(packed: Packed, bits: int, group_size: int, affine: bool) -> Packed
 
 
 def join_rows(first: Tensor | Packed, second: Tensor | Packed) -> Tensor | Packed:
-    """One above the other, as the experts' gate and up are. Two formats give one that holds both."""
+    """One above the other, as the experts' gate and up are. Two formats give one for both."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         dtype = next(part.dtype for part in (first, second) if isinstance(part, Tensor))
         dense = [
@@ -126,6 +145,9 @@ def join_rows(first: Tensor | Packed, second: Tensor | Packed) -> Tensor | Packe
         group_size = min(first.group_size, second.group_size)
         affine = "affine" in (first.kind, second.kind)
         first, second = (_widened(part, bits, group_size, affine) for part in (first, second))
-    pairs = zip(first[:3], second[:3], strict=True)
-    joined = (None if a is None else torch.cat((a, b), -2) for a, b in pairs)  # type: ignore[arg-type]
-    return Packed(*joined, *first[3:])  # type: ignore[arg-type]
+    offsets = [part.offsets for part in (first, second) if part.offsets is not None]
+    return first._replace(
+        codes=torch.cat((first.codes, second.codes), -2),
+        scales=torch.cat((first.scales, second.scales), -2),
+        offsets=torch.cat(offsets, -2) if offsets else None,
+    )

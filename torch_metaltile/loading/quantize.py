@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..nn.packed import PackedWeight
+from ..nn.packed import METHOD, PackedWeight
 from ..nn.packed_state import as_parameter, set_parameter
 from ..patching import Report, patch
 from .packing import pack, require_options, why_not_packable
@@ -96,7 +96,7 @@ def quantize(model: nn.Module, *, bits: int = 4, group_size: int = 64) -> Quanti
         raise TypeError(f"quantize: model must be a torch.nn.Module, but is {type(model).__name__}")
     require_options("quantize", bits, group_size)
     for inner in _transformers_models(model):
-        if (method := getattr(inner, "quantization_method", "metaltile")) != "metaltile":
+        if (method := getattr(inner, "quantization_method", METHOD)) != METHOD:
             raise ValueError(
                 f"quantize: this model is quantised with {method}; dequantize it first"
             )

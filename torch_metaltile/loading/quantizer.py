@@ -9,13 +9,11 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..nn.packed import PackedWeight
+from ..nn.packed import METHOD, PackedWeight
 from ..nn.packed_state import as_parameter, set_parameter
 from ..ops.packed_format import Packed, unpack_reference
 from ..patching import patch
 from .saving import prepare_to_save
-
-METHOD = "metaltile"
 
 
 class PackedQuantizer(HfQuantizer):

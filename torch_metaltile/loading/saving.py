@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ..nn.packed import stored
 from ..ops.packed_format import Packed
+from ..patching.read.architectures import architecture_of
 from .mlx_names import GLOBAL_SCALE, VERSION, VERSION_KEY, to_mlx
 
 
@@ -75,6 +76,12 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
         raise ValueError(
             "save_pretrained: this packed model has adapters. Save them with the PEFT model's "
             "save_pretrained, or first call its merge_and_unload() or unload()"
+        )
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config.get_text_config()), None)
+    if causal is None or architecture_of(causal) is None or not hasattr(model, "lm_head"):
+        raise ValueError(
+            f"save_pretrained: mt.load could not read a packed {type(model).__name__}, as it reads "
+            f"only language models of the architectures that mt.patch knows. Use torch.save"
         )
     # Tied weights are listed once.
     values: dict[str, Tensor] = dict(model.named_parameters())

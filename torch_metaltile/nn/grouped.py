@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..ops.linear import MOST_TOKENS
 from ..ops.moe import moe_down
+from ..ops.packed import unpack
 from ..ops.packed_format import Packed
-from ..ops.packed_format import unpack_reference as unpack
 
 # `torch._grouped_mm`, or one like it: rows, matrices `[E, in, out]`, and where each run ends.
 DenseProduct = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -11,19 +11,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ops import DEVICES, FLOATS
 from ..ops.embedding import embedding_gather
 from ..ops.linear import linear
+from ..ops.packed import unpack
 from ..ops.packed_format import Kind, Packed, unpack_reference
-from ..ops.packed_format import unpack_reference as unpack
 from .grouped import LowRank, grouped_linear, select_experts
 
 aten = torch.ops.aten
 
 # Of a pickle, and of a state dict's entries. docs/quantized.md describes both.
 FORMAT = 1
+# The `quantization_method` of a transformers model that has such weights.
+METHOD = "metaltile"
 PARTS = ("codes", "scales", "offsets", "factor")
 
 _NOT_TRAINABLE = (
@@ -40,7 +43,7 @@ _ABOUT_THE_TENSOR = frozenset(
     | {"storage_offset", "get_device"}
     | {"is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj", "is_neg"}
     | {"is_pinned", "is_shared", "has_names", "register_hook", "_is_view", "_is_zerotensor"}
-    | {"_has_compatible_shallow_copy_type", "_use_count"}
+    | {"_use_count"}
 )
 _CONVERSIONS = frozenset(("to", "cpu", "cuda", "float", "half", "bfloat16", "type_as"))
 _GROUPED = frozenset(("_grouped_mm", "grouped_mm_fallback"))
@@ -109,6 +112,22 @@ class _Unpacking(Tensor):
         return func(*args, **kwargs)
 
 
+class _UnlessConverted:
+    """A method that the result of a parameter's conversion lacks.
+
+    `Module.to` swaps a parameter with a result that has `__tensor_flatten__`, which fails once
+    torch.compile or a graph refers to the parameter. Any other result it assigns to `data`.
+    """
+
+    def __init__(self, method: Callable[..., object]) -> None:
+        self._method = method
+
+    def __get__(self, weight: "PackedWeight | None", cls: type) -> Callable[..., object]:
+        if weight is not None and weight._is_converted:
+            raise AttributeError(self._method.__name__)
+        return self._method.__get__(weight, cls)
+
+
 class PackedWeight(_Unpacking):
     """A `Packed` matrix as a frozen tensor, to be the weight of a layer or of a stack of experts.
 
@@ -125,6 +144,7 @@ class PackedWeight(_Unpacking):
     kind: Kind
     # The weight whose `data` or `detach()` this is, and which a write must reach too.
     _owner: Tensor | None = None
+    _is_converted = False
 
     def __new__(cls, packed: Packed, dtype: torch.dtype) -> "PackedWeight":
         return Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
@@ -185,6 +205,7 @@ class PackedWeight(_Unpacking):
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return _rebuild(FORMAT, copy.deepcopy(tuple(self.packed), memo), self.dtype, self._is_param)
 
+    @_UnlessConverted
     def __tensor_flatten__(self) -> tuple[list[str], tuple[int, Kind, torch.dtype]]:
         names = [name for name in PARTS if getattr(self, name) is not None]
         return names, (self.bits, self.kind, self.dtype)
@@ -333,9 +354,9 @@ def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
     if (result := _while_packed(func, name, args, kwargs)) is not None:
         return result
     if args and type(args[0]) is PackedWeight:
-        result = _as_parameter(func, name, args[0], args[1:], kwargs)
-        if result is not NotImplemented:
-            return result
+        answer = _as_parameter(func, name, args[0], args[1:], kwargs)
+        if answer is not NotImplemented:
+            return answer
     elif name == "data=" and isinstance(args[0], _Unpacking):
         raise RuntimeError(_READ_ONLY)
     elif name == "data":
@@ -348,7 +369,7 @@ def _while_packed(
 ) -> Tensor | None:
     """The result, if it is a product that needs no unpacked copy, or a step towards one."""
     if name in ("mm", "matmul", "__matmul__") and len(args) == 2 and not kwargs:
-        return _linear(*args, transposed=True)
+        return _linear(args[0], args[1], transposed=True)
     if name in _GROUPED and len(args) > 1 and (terms := _matrix(args[1], transposed=True)):
         options = dict(kwargs)
         ends = args[2] if len(args) == 3 else options.pop("offs", None)
@@ -363,7 +384,9 @@ def _while_packed(
         return _Derived(packed, dtype, additions, transposed=True)
     if name == "baddbmm" and len(args) == 3 and kwargs.keys() <= {"alpha"} and dims == 3:
         # This is how PEFT adds an adapter to a stack of experts.
-        return _Derived(packed, dtype, (*additions, LowRank(*args[1:], kwargs.get("alpha", 1))))
+        return _Derived(
+            packed, dtype, (*additions, LowRank(args[1], args[2], kwargs.get("alpha", 1)))
+        )
     return _indexed(packed, dtype, additions, args[1]) if name == "__getitem__" else None
 
 
@@ -400,15 +423,23 @@ def _as_parameter(
         alias._owner = weight
         return alias
     if name == "data=":
-        return None if args[0] is weight else weight._become(args[0])
+        given = args[0]
+        is_same = type(given) is PackedWeight and given._owner is weight
+        if not is_same and given is not weight:
+            weight._become(given)
+        return None
+    if name == "_has_compatible_shallow_copy_type":
+        return True
     if name == "clone":
         return PackedWeight(copy.deepcopy(weight.packed), weight.dtype)
     if name in _CONVERSIONS:
         target = func(torch.empty(0, dtype=weight.dtype, device=weight.device), *args, **kwargs)
-        if (target.dtype, target.device) == (weight.dtype, weight.device):
-            return weight.clone() if kwargs.get("copy") else weight
         if target.dtype in FLOATS:
-            return PackedWeight(weight.packed.to(target.device), target.dtype)
+            converted = PackedWeight(weight.packed.to(target.device), target.dtype)
+            converted._is_converted = weight._is_param
+            if (target.dtype, target.device) == (weight.dtype, weight.device):
+                converted._owner = None if kwargs.get("copy") else weight
+            return converted
     if name == "copy_" and type(args[0]) is PackedWeight and args[0].shape == weight.shape:
         weight._take(args[0].to(weight.device, weight.dtype).clone())
         return weight
@@ -417,6 +448,9 @@ def _as_parameter(
         return weight
     # The codes' address tells weights apart. Code that hands addresses to a kernel first asks for
     # a contiguous tensor, and so gets an unpacked one.
+    if name == "untyped_storage" and TracingContext.try_get():
+        with torch._C.DisableTorchFunctionSubclass():  # a fake copy is made from the wrapper's own
+            return func(weight)
     if name in ("data_ptr", "untyped_storage"):
         return func(weight.codes)
     return False if name == "is_contiguous" else NotImplemented
@@ -450,5 +484,5 @@ def _on_copies(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
 def _guarding_views(result: object, values: Tensor) -> object:
     if type(result) in (tuple, list):
         return type(result)(_guarding_views(each, values) for each in result)  # type: ignore[attr-defined,call-arg]
-    is_view = type(result) is Tensor and torch._C._is_alias_of(result, values)
+    is_view = type(result) is Tensor and torch._C._is_alias_of(result, values)  # type: ignore[attr-defined]
     return _view(result) if is_view else result  # type: ignore[arg-type]

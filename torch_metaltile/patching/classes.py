@@ -13,6 +13,7 @@ from typing import Any, SupportsIndex
 
 from torch import nn
 
+from ..nn.packed import METHOD
 from . import generating
 from .admit.ledger import Ledger
 from .read.blocks import Refusal
@@ -80,8 +81,20 @@ def patched_class(base: type[nn.Module]) -> type[nn.Module]:
     }
     if generating.has_loop(base):
         members |= generating.overrides(base)
+        members |= {name: _conversion(base, name) for name in ("half", "float")}
     cls: type[nn.Module] = type(base)(base.__name__, (base,), members)  # type: ignore[misc]
     return cls
+
+
+def _conversion(base: type[nn.Module], name: str) -> Callable[..., nn.Module]:
+    """Transformers refuses these for a quantised model, but they do a `PackedWeight` no harm."""
+
+    @functools.wraps(getattr(base, name))
+    def convert(self: nn.Module, *args: object) -> nn.Module:
+        is_packed = getattr(self, "quantization_method", None) == METHOD
+        return getattr(nn.Module if is_packed else base, name)(self, *args)
+
+    return convert
 
 
 class _SignatureOf(inspect.Signature):

@@ -81,6 +81,8 @@ class Report:
             module = reference()
             ledger = (earlier if module is None else vars(module).get(PATCH) or earlier).ledger
             for subject, route in zip(subjects, earlier.routes, strict=True):
+                if not (route.concerns(module) or subject in ledger.verdicts):
+                    continue
                 row = rows.setdefault(subject, Row(subject.name, route.fuses, route.when))
                 row.modules += 1
                 row.verdicts |= ledger.verdicts.get(subject, {})

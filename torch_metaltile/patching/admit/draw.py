@@ -3,10 +3,14 @@
 They come from a private generator, so the user's random state is untouched.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
-from .setting import Setting
+from ...nn.packed_state import as_parameter
+from ...ops.packed_format import TABLES, Packed, pack_codes, unpack_reference
+from .setting import Format, Setting
 
 # In a trial, a router scores its experts by channel 0 alone, which `Draw.hidden` makes large. So no
 # two logits are near a tie, and no difference in rounding can change the choice of experts.
@@ -50,11 +54,47 @@ class Draw:
         return angles.cos(), angles.sin()
 
 
-def fill(specimen: nn.Module, setting: Setting) -> None:
-    """Gives a module that was built on the meta device weights that keep activations near 1."""
+def _packed(draw: Draw, shape: torch.Size, like: Format) -> Packed:
+    """Random codes and scales, for weights of about the size that `fill` gives dense ones."""
+    _, bits, kind, group_size, dtype, has_factor = like
+    *rows, width = shape
+    groups = (*rows, width // math.gcd(width, group_size))
+    spread = max(TABLES[kind]) / 2 if kind in TABLES else 2**bits / 3
+    factor = 2 + draw.normal(*rows[:-1]).tanh() if has_factor else None
+    scales = (1 + draw.normal(*groups).tanh() / 2) / (spread * width**0.5 * (1 + has_factor))
+    offsets = None
+    if kind == "affine":
+        offsets = (scales * (draw.normal(*groups) / 4 - (2**bits - 1) / 2)).to(dtype)
+    elif kind == "mxfp4":
+        scales = scales.log2().round() + 127
+    elif kind == "nvfp4":
+        scales = scales.to(torch.float8_e4m3fn).view(torch.uint8)
+    codes = pack_codes(draw.ids(2**bits, *shape), bits)
+    return Packed(codes, scales.to(dtype), offsets, bits, kind, factor)
+
+
+def _format_at(path: str, width: int, setting: Setting) -> Format | None:
+    path = "." + path.removesuffix(".weight")
+    fitting = (each for each in setting.formats if path.endswith(f".{each[0]}"))
+    return None if width % 32 else next(fitting, None)
+
+
+def fill(specimen: nn.Module, setting: Setting, unpacked: bool) -> None:
+    """Gives a module that was built on the meta device weights that keep activations near 1.
+
+    With `unpacked`, the setting's packed matrices are dense ones with the same values.
+    """
     draw = Draw(setting._replace(device=torch.device("cpu"), dtype=torch.float32), seed=1)
-    for module in specimen.modules():
+    for path, module in specimen.named_modules():
         for name, empty in list(module.named_parameters(recurse=False)):
+            if like := _format_at(f"{path}.{name}", empty.shape[-1], setting):
+                packed = _packed(draw, empty.shape, like)
+                if unpacked:
+                    values = unpack_reference(packed, setting.dtype).to(setting.device)
+                    setattr(module, name, nn.Parameter(values, requires_grad=False))
+                else:
+                    setattr(module, name, as_parameter(packed.to(setting.device), setting.dtype))
+                continue
             values = draw.normal(*empty.shape)
             if hasattr(module, "top_k"):
                 values.zero_()[:, 0] = torch.tensor(ROUTER_SCORES, device="cpu")

@@ -5,7 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...nn import PackedWeight
 from ...ops import DEVICES
+from ...ops.packed_format import Kind
+
+# A packed matrix's path in a specimen, or the end of that; its bits, kind and group size; the dtype
+# of its scales; and whether it has a factor. A plain tuple, which Dynamo takes for a constant.
+Format = tuple[str, int, Kind, int, torch.dtype, bool]
 
 
 class Setting(NamedTuple):
@@ -16,16 +22,30 @@ class Setting(NamedTuple):
     gradients: bool
     # The count of tokens for the matrix-vector kernels, where each count is checked apart; else 0.
     tokens: int = 0
+    formats: tuple[Format, ...] = ()
+
+    def with_formats(self, matrices: dict[str, Tensor]) -> "Setting":
+        """Packed matrices run other kernels than dense ones, so each mixture is checked apart."""
+        formats = [_format(path, w) for path, w in matrices.items() if type(w) is PackedWeight]
+        return Setting(*self[:-1], tuple(formats)) if formats else self  # type: ignore[call-arg,arg-type]
 
     def __str__(self) -> str:
+        packings = dict.fromkeys(f"{bits}-bit {kind}" for _, bits, kind, *_ in self.formats)
         parts = [
             f"{self.device} {self.dtype}",
             f"{self.weight_dtype} weights" if self.weight_dtype != self.dtype else "",
+            " and ".join(packings),
             f"autocast to {self.autocast}" if self.autocast else "",
             "with gradients" if self.gradients else "",
             f"{self.tokens} token{'s' * (self.tokens > 1)}" if self.tokens else "",
         ]
         return ", ".join(filter(None, parts)).replace("torch.", "")
+
+
+def _format(path: str, weight: PackedWeight) -> Format:
+    packed = weight.packed
+    has_factor = packed.factor is not None
+    return path, packed.bits, packed.kind, packed.group_size, packed.scales.dtype, has_factor
 
 
 def setting_of(x: Tensor, weight_dtype: torch.dtype) -> Setting:

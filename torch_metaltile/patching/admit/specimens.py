@@ -5,6 +5,7 @@ For each kind of module, a class says how to build its specimen and how to call 
 
 import copy
 import inspect
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +29,7 @@ _SMALL = {
     "num_key_value_heads": 1,
     "intermediate_size": WIDTH,
     "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 48,
+    "shared_expert_intermediate_size": 96,
     "num_experts": len(ROUTER_SCORES),
     "num_experts_per_tok": 2,
 }
@@ -90,6 +91,19 @@ class Experts(Specimen):
             "top_k_index": draw.ids(len(ROUTER_SCORES), 10, 2),
             "top_k_weights": draw.input(draw.normal(10, 2)),
         }
+
+
+class Adapter(Specimen):
+    def build(self, real: nn.Module, code: Code) -> nn.Module:
+        import peft  # the real module's adapters are from there
+
+        # The width has room for a group of any size.
+        module = nn.Sequential(OrderedDict(projection=nn.Linear(2 * WIDTH, 48, bias=False)))
+        config = peft.LoraConfig(r=8, lora_alpha=12, target_modules=["projection"])
+        return peft.inject_adapter_in_model(config, module)
+
+    def example(self, module: nn.Module, code: Code, draw: Draw) -> tuple[Tensor, Arguments]:
+        return draw.hidden(2 * WIDTH), {}
 
 
 class Rotary(Specimen):

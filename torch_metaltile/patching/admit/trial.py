@@ -106,21 +106,22 @@ def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> V
     return Verdict(ours <= theirs, f"{verdict.reason}; {figures}")
 
 
+def _original(module: nn.Module, x: Tensor, given: Arguments) -> object:
+    return module.forward(x, **given)
+
+
 def _compare(fusion: Fusion, real: nn.Module, setting: Setting) -> float:
     code, tolerance = code_of(type(real)), _tolerance(setting)
 
-    def theirs(module: nn.Module, x: Tensor, given: Arguments) -> object:
-        return module.forward(x, **given)
-
     ours = _outcome(fusion, fusion.ours, real, code, setting)
-    expected = _outcome(fusion, theirs, real, code, setting)
+    expected = _outcome(fusion, _original, real, code, setting)
     if _outline(ours) != _outline(expected):
         raise Disagreement("its results or calls differ in form from the original's")
     difference = _difference(ours, expected)
     if not difference <= tolerance and setting.device.type == "mps":
         # Several of torch's own MPS ops have been wrong, so the CPU decides.
         on_cpu = setting._replace(device=torch.device("cpu"))
-        difference = _difference(ours, _outcome(fusion, theirs, real, code, on_cpu))
+        difference = _difference(ours, _outcome(fusion, _original, real, code, on_cpu))
     if not difference <= tolerance:
         raise Disagreement(f"differs from the original by {difference:.1e}, over {tolerance:.0e}")
     return difference
@@ -132,7 +133,7 @@ def _outcome(
     """The results of one call of a specimen, the arguments that its mocks got, and gradients."""
     with torch.device("meta"):
         specimen = fusion.specimen.build(real, code)
-    fill(specimen, setting)
+    fill(specimen, setting, unpacked=forward is _original)
     draw = Draw(setting)
     x, given = fusion.specimen.example(specimen, code, draw)
     autocast = setting.autocast
@@ -140,7 +141,7 @@ def _outcome(
         results = tree_leaves([forward(specimen, x, given), draw.calls])
     outputs = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
     if outputs:
-        leaves = [*draw.inputs, *specimen.parameters()]
+        leaves = [*draw.inputs, *(each for each in specimen.parameters() if each.requires_grad)]
         incoming = [draw.normal(*y.shape).to(y.dtype) for y in outputs]
         results += torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)
     return [y.detach().cpu() if isinstance(y, Tensor) else y for y in results]

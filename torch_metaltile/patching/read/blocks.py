@@ -1,4 +1,7 @@
-"""Blocks: the weights and options of each kind of module, as far as the fused ops need them."""
+"""Blocks: the weights and options of each kind of module, as far as the fused ops need them.
+
+Any matrix may be a `PackedWeight`, which `stored` turns into what the ops take.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -24,6 +27,16 @@ class Norm(NamedTuple):
 class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+
+
+class Adapted(NamedTuple):
+    """A packed projection with a LoRA adapter, which adds `scaling * up(down(dropout(x)))`."""
+
+    base: Projection
+    dropout: Callable[[Tensor], Tensor]
+    down: Tensor
+    up: Tensor
+    scaling: float
 
 
 class Heads(NamedTuple):

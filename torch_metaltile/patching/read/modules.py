@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
+from ...nn import PackedWeight
 from .blocks import Refusal
 from .code import Code, author_of, code_of
 
 _RECORDERS = "transformers.utils.output_capturing"
 _HARMLESS_MODES = ("torch.utils._device", "torch_metaltile.replay.recorder")
-_LORA = "peft.tuners.lora.layer"
+LORA = "peft.tuners.lora.layer"
 
 
 def all_must_be_called() -> bool:
@@ -56,7 +57,7 @@ def bypass(parent: nn.Module, name: str, origin: str | None) -> tuple[nn.Module,
     if module is None or name in parent.__dict__:
         raise Refusal(f"{name} is no submodule")
     state, source = module.__dict__, type(module).__module__
-    adapted = source == _LORA and type(module).__name__ in ("Linear", "ParamWrapper")
+    adapted = source == LORA and type(module).__name__ in ("Linear", "ParamWrapper")
     # `merged` must be set and `disable_adapters` not, or the reverse. With both set, PEFT unmerges
     # the adapter at the next call.
     if adapted and module.merged == module.disable_adapters:
@@ -108,10 +109,12 @@ def unexpected(module: nn.Module, name: str) -> Refusal:
 
 
 def parameter(module: nn.Module, name: str, own_name: str = "weight") -> Tensor:
-    """The module's parameter. Raises `Refusal` if it is sharded, quantised, sparse or computed."""
+    """The module's parameter, dense or a `PackedWeight`. Raises `Refusal` for any other kind."""
     value = module._parameters.get(own_name)
     if value is None:
         raise Refusal(f"the {own_name} of {name} is not one of its parameters")
+    if type(value) is PackedWeight:
+        return value
     # While FSDP or `functional_call` is at work, a parameter may be a mere tensor.
     if type(value) is not nn.Parameter and type(value) is not Tensor:
         raise Refusal(f"the {own_name} of {name} is a {type(value).__name__}")

@@ -14,6 +14,7 @@ from ..admit.specimens import Arguments
 from ..read import attention as read
 from ..read.blocks import Heads
 from ..read.code import Code
+from .adapters import project
 from .route import Route, part
 
 # Keywords with which an attention function computes something else than plain attention.
@@ -169,9 +170,9 @@ class AttentionRoute(Route[Heads]):
         y, weights = between_projections(
             module,
             block,
-            part(module, "q_proj")(x),
-            part(module, "k_proj")(x),
-            part(module, "v_proj")(x),
+            project(module, "q_proj", x),
+            project(module, "k_proj", x),
+            project(module, "v_proj", x),
             given,
         )
-        return part(module, "o_proj")(y.contiguous()), weights
+        return project(module, "o_proj", y.contiguous()), weights

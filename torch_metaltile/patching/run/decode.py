@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ...nn.packed import stored
 from ...ops.linear import gated_linear, linear, multi_linear
 from ...ops.moe import moe_down, moe_gate_up, moe_route
 from ..admit.specimens import Arguments
@@ -37,12 +38,12 @@ def attention(
     norm, (q, k, v, heads, out) = half
     x, weight = _input(norm, x)
     biases = None if q.bias is None else [q.bias, k.bias, v.bias]
-    matrices = [q.weight, k.weight, v.weight]
+    matrices = [stored(q.weight), stored(k.weight), stored(v.weight)]
     query, key, value = multi_linear(
         x, matrices, biases, weight, norm.eps, weight_offset=norm.weight_offset
     )
     y, _ = between_projections(module, heads, query, key, value, given)
-    return linear(y, out.weight, out.bias, residual)
+    return linear(y, stored(out.weight), out.bias, residual)
 
 
 def feed_forward(half: FeedForwardHalf, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -50,20 +51,22 @@ def feed_forward(half: FeedForwardHalf, x: Tensor, residual: Tensor | None) -> T
     if isinstance(block, Mixture):
         return _mixture(norm, block, x, residual)
     x, weight = _input(norm, x)
-    return linear(_gated(block, x, weight, norm), block.down.weight, block.down.bias, residual)
+    down, bias = block.down
+    return linear(_gated(block, x, weight, norm), stored(down), bias, residual)
 
 
 def _gated(block: MLP, x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
-    gate, up, activation, _ = block
+    gate, up, activation = stored(block.gate), stored(block.up), block.activation
     offset = norm.weight_offset
     return gated_linear(x, gate, up, weight, norm.eps, weight_offset=offset, activation=activation)
 
 
 def _mixture(norm: Norm, block: Mixture, x: Tensor, residual: Tensor | None) -> Tensor:
     weight, eps, offset, _ = norm
-    (gate_up, activation, down), shared = block.experts, block.shared
+    experts, shared = block.experts, block.shared
+    gate_up, activation, down = stored(experts.gate_up), experts.activation, stored(experts.down)
     rows = x.reshape(-1, x.shape[-1])
-    scorers = [block.router] if shared is None else [block.router, shared.gate]
+    scorers = [stored(block.router)] + ([] if shared is None else [stored(shared.gate)])
     scores = multi_linear(rows, scorers, None, weight, eps, weight_offset=offset)
     weights, ids = moe_route(scores[0], block.top_k, renormalize=block.renormalize)
     y = moe_gate_up(rows, gate_up, ids, weight, eps, weight_offset=offset, activation=activation)
@@ -71,5 +74,5 @@ def _mixture(norm: Norm, block: Mixture, x: Tensor, residual: Tensor | None) -> 
     if shared is None:
         return moe_down(y, down, ids, weights, base).view_as(x)
     extra = _gated(shared.mlp, rows, weight, norm)
-    shared_down = shared.mlp.down.weight
+    shared_down = stored(shared.mlp.down.weight)
     return moe_down(y, down, ids, weights, base, extra, shared_down, scores[1]).view_as(x)

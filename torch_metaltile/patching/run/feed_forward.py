@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 from ..._native import ops
+from ...nn import PackedWeight
 from ...ops import product
 from ...ops.fma import sigmoid_scalar_fma
 from ...ops.gate import gelu_mul, silu_mul
@@ -18,6 +19,7 @@ from ..read import feed_forward as read
 from ..read.blocks import Experts, Refusal
 from ..read.code import Code
 from ..read.leaves import matrix
+from .adapters import project
 from .route import Context, Route, part
 
 # Each activation's name in the kernels.
@@ -87,14 +89,14 @@ class MLPRoute(Route[Activation]):
         return read.activation(module)
 
     def run(self, module: nn.Module, block: Activation, x: Tensor, given: Arguments) -> Tensor:
-        gate, up = part(module, "gate_proj")(x), part(module, "up_proj")(x)
+        gate, up = project(module, "gate_proj", x), project(module, "up_proj", x)
         # torch.compile chooses for itself what to save for backward, so `_Down` is for eager.
         training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         weight = _trained_down_weight(module) if training else None
         if weight is None or (gate.shape, gate.dtype) != (up.shape, up.dtype) or x.numel() == 0:
             hidden = _gated(gate, up, block)
             del gate, up  # before the next product allocates
-            return part(module, "down_proj")(hidden)
+            return project(module, "down_proj", hidden)
         return _Down.apply(gate, up, weight, block)
 
 
@@ -117,8 +119,12 @@ class ExpertsRoute(Route[Experts]):
             return False
         return (
             cast(read.ExpertsModule, module).config._experts_implementation == "grouped_mm"
+            or type(block.gate_up) is PackedWeight
             or moe.get_best_experts_implementation(module, x, given["top_k_index"]) == "grouped_mm"
         )
+
+    def matrices(self, block: Experts) -> dict[str, Tensor]:
+        return {"gate_up_proj": block.gate_up, "down_proj": block.down}
 
     def run(self, module: nn.Module, block: Experts, x: Tensor, given: Arguments) -> Tensor:
         chosen, weights = given["top_k_index"], given["top_k_weights"]

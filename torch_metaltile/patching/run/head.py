@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from ...nn.packed import stored
 from ...ops.linear import linear
 from ...ops.loss import Reduction, cross_entropy, linear_cross_entropy
 from ..admit.draw import Draw
@@ -56,11 +57,15 @@ def _loss(
         loss = cross_entropy(x, target, ignore_index=ignore_index, reduction=reduction)
     else:
         loss = linear_cross_entropy(
-            x, weight, target, ignore_index=ignore_index, reduction=reduction
+            x, stored(weight), target, ignore_index=ignore_index, reduction=reduction
         )
     if isinstance(num_items_in_batch, Tensor):
         return loss / num_items_in_batch.to(loss.device)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def _logits(hidden: Tensor, head: Projection) -> Tensor:
+    return linear(hidden, stored(head.weight), head.bias)
 
 
 class _SmallHead(nn.Module):
@@ -146,13 +151,13 @@ class HeadRoute(Route[Projection]):
         return projection(module, "lm_head")
 
     def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> Tensor:
-        return linear(x, *projection(module, "lm_head"))
+        return _logits(x, projection(module, "lm_head"))
 
     def rivals(self, module: nn.Module, draw: Draw) -> Rivals:
         head = projection(module, "lm_head")
         x = draw.hidden(head.weight.shape[1])
         return Rivals(
-            functools.partial(linear, x, *head), functools.partial(part(module, "lm_head"), x)
+            functools.partial(_logits, x, head), functools.partial(part(module, "lm_head"), x)
         )
 
     def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
@@ -191,7 +196,7 @@ class _Call:
             return part(model, "lm_head")(hidden)
         weight = _HEAD_AND_LOSS.try_read(model, code) if self.withholds else None
         if weight is not None:
-            setting = setting_of(hidden, weight.dtype)
+            setting = setting_of(hidden, weight.dtype).with_formats({"lm_head": weight})
             usable = setting.autocast is not None or hidden.dtype == weight.dtype
             if usable and ledger.admits(_HEAD_AND_LOSS, model, code.stock, setting):
                 dtype = setting.autocast or hidden.dtype
@@ -203,10 +208,10 @@ class _Call:
         head = None if few is None else _HEAD.try_read(model, code)
         if few is None or head is None or head.weight.dtype != hidden.dtype:
             return part(model, "lm_head")(hidden)
-        admitted = ledger.admits(_HEAD, model, code.stock, few)
-        return (
-            linear(hidden, head.weight, head.bias) if admitted else part(model, "lm_head")(hidden)
+        admitted = ledger.admits(
+            _HEAD, model, code.stock, few.with_formats({"lm_head": head.weight})
         )
+        return _logits(hidden, head) if admitted else part(model, "lm_head")(hidden)
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
         model, code = self.model, self.code

@@ -110,6 +110,10 @@ class AttentionHalfRoute(Route[AttentionHalf]):
         require_one_dtype(block.q.weight, norm.weight)
         return AttentionHalf(norm, block)
 
+    def matrices(self, block: AttentionHalf) -> dict[str, Tensor]:
+        q, k, v, _, out = block.attention
+        return {"q_proj": q.weight, "k_proj": k.weight, "v_proj": v.weight, "o_proj": out.weight}
+
     def run(self, module: nn.Module, block: AttentionHalf, x: Tensor, given: Arguments) -> Tensor:
         return _run(module, _read(module, own_code(module, "it")), x, given, first=block)
 
@@ -122,6 +126,10 @@ class AttentionHalfRoute(Route[AttentionHalf]):
             lambda: decode.attention(_self_attn(module), half, x, x, dict(given)),
             lambda: x + _mix(module, layer, part(module, "input_layernorm")(x), dict(given)),
         )
+
+
+def _matrices_of(mlp: MLP, path: str) -> dict[str, Tensor]:
+    return {"gate_proj": mlp.gate, "up_proj": mlp.up, f"{path}.down_proj": mlp.down.weight}
 
 
 class FeedForwardHalfRoute(Route[FeedForwardHalf]):
@@ -141,6 +149,16 @@ class FeedForwardHalfRoute(Route[FeedForwardHalf]):
         norm = child_norm(module, _second_norm(code), code.architecture)
         require_one_dtype(weight, norm.weight)
         return FeedForwardHalf(norm, block)
+
+    def matrices(self, block: FeedForwardHalf) -> dict[str, Tensor]:
+        """A specimen's router stays dense, so that no rounding changes its choice."""
+        inner = block.block
+        if isinstance(inner, MLP):
+            return _matrices_of(inner, "mlp")
+        found = {"gate_up_proj": inner.experts.gate_up, "experts.down_proj": inner.experts.down}
+        if inner.shared is not None:
+            found.update(_matrices_of(inner.shared.mlp, "shared_expert"))
+        return found
 
     def run(self, module: nn.Module, block: FeedForwardHalf, x: Tensor, given: Arguments) -> Tensor:
         return _run(module, _read(module, own_code(module, "it")), x, given, second=block)
@@ -199,14 +217,18 @@ class LayerRoute(Route[Layer]):
         first, second = _FIRST_HALF.try_read(module, code), _SECOND_HALF.try_read(module, code)
         if first is not None and not (
             first.norm.weight.dtype == few.dtype
-            and ledger.admits(_FIRST_HALF, module, code.stock, few)
+            and ledger.admits(
+                _FIRST_HALF, module, code.stock, few.with_formats(_FIRST_HALF.matrices(first))
+            )
         ):
             first = None
         if second is not None and not (
             second.norm.weight.dtype == few.dtype
             # Each token reads its experts anew, which pays only for a few.
             and (few.tokens or isinstance(second.block, MLP))
-            and ledger.admits(_SECOND_HALF, module, code.stock, few)
+            and ledger.admits(
+                _SECOND_HALF, module, code.stock, few.with_formats(_SECOND_HALF.matrices(second))
+            )
         ):
             second = None
         return _Plan(layer, first, second)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...nn import PackedWeight
 from ...ops import product
 from .route import Context
 
@@ -28,6 +29,8 @@ def fingerprint(rows: Tensor) -> Tensor:
     The sum of a row's bits shows a change to any one element. It wraps, and so can miss a scaling
     of them all, which the first column shows.
     """
+    if type(rows) is PackedWeight:  # which no write leaves packed
+        return rows.codes[:, 0]
     integer = torch.int16 if rows.dtype.itemsize == 2 else torch.int32
     bits = rows.detach().view(integer)
     return torch.stack((bits.sum(-1, dtype=integer), bits[:, 0]))

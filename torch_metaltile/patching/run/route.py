@@ -49,6 +49,10 @@ class Route(Generic[Block]):
     # Builds the small module on which this route is compared with the original.
     specimen: Specimen
 
+    def concerns(self, module: nn.Module | None) -> bool:
+        """Whether the report has anything to say of this route. A deleted module is None."""
+        return True
+
     def read(self, module: nn.Module, code: Code) -> Block:
         """Raises `Refusal`, and changes nothing."""
         raise NotImplementedError
@@ -58,6 +62,10 @@ class Route(Generic[Block]):
 
     def weight_dtype(self, block: Block, x: Tensor) -> torch.dtype:
         return x.dtype
+
+    def matrices(self, block: Block) -> dict[str, Tensor]:
+        """Those that it hands to the ops, by their paths in the specimen, or the ends of those."""
+        return {}
 
     def run(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> object:
         raise NotImplementedError
@@ -74,7 +82,7 @@ class Route(Generic[Block]):
         block = self.try_read(module, code) if type(x) is Tensor else None
         if block is None or not self.suits(module, block, x, given):
             return None
-        setting = setting_of(x, self.weight_dtype(block, x))
+        setting = setting_of(x, self.weight_dtype(block, x)).with_formats(self.matrices(block))
         admitted = patch.ledger.admits(self, module, code.stock, setting)
         return self.run(module, block, x, given) if admitted else None
 

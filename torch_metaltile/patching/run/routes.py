@@ -20,7 +20,7 @@ def routes_of(module: nn.Module) -> Routes:
     if architecture_of(stock) is None:
         return ()
     # These import transformers, which a model of one of its classes has done already.
-    from . import attention, feed_forward, head, layer, rotary
+    from . import adapters, attention, feed_forward, head, layer, rotary
 
     def has(*names: str) -> bool:
         return all(hasattr(module, name) for name in names)
@@ -30,9 +30,9 @@ def routes_of(module: nn.Module) -> Routes:
     if has("input_layernorm", "mlp"):
         return layer.ROUTES
     if has("q_proj", "k_proj", "v_proj", "o_proj"):
-        return (attention.AttentionRoute(),)
+        return (attention.AttentionRoute(), adapters.ADAPTERS)
     if has("gate_proj", "up_proj", "down_proj"):
-        return (feed_forward.MLPRoute(),)
+        return (feed_forward.MLPRoute(), adapters.ADAPTERS)
     if has("gate_up_proj", "down_proj"):
         return (feed_forward.ExpertsRoute(),)
     if has("experts", "shared_expert"):

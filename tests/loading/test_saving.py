@@ -1,0 +1,121 @@
+"""What `save_pretrained` writes loads again, here and in mlx-lm."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+import torch_metaltile as mt
+from torch_metaltile.nn.packed_state import as_parameter, set_parameter
+
+from ..helpers import ROOT
+from ..models import COMMON, assert_close, each_family, no_failed_trials, tokens
+from ..packed_models import packed_names, packed_pair, random_packed
+
+pytestmark = no_failed_trials
+
+FIXTURE = ROOT / "tests/fixtures/packed-1"
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 300.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+}
+# RoPE is never the default of mlx-lm, which would hide a key that it does not read.
+FOR_MLX = {
+    "llama": {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "bits": 3},
+    "mistral": {"rope_parameters": {"rope_theta": 50.0}, "sliding_window": 12, "bits": 5},
+    "qwen2": {"rope_parameters": YARN | {"rope_theta": 70.0}, "max_position_embeddings": 256},
+    "qwen3": {"rope_parameters": {"rope_theta": 50.0}, "bits": 8},
+    "qwen3_moe": {"rope_parameters": {"rope_theta": 50.0}, "bits": 6},
+    "qwen3_next": {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}},
+    "gemma3": {"rope_parameters": GEMMA, "bits": 2},
+}
+
+
+@torch.no_grad()
+def assert_loads_alike(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    loaded, ids = mt.load(folder, device="cpu"), tokens()
+    assert packed_names(loaded) == packed_names(model) and loaded.dtype == model.dtype
+    assert_close(loaded(ids).logits, model(ids).logits, 2e-6)
+    return loaded
+
+
+@each_family
+def test_what_is_saved_loads_with_the_same_logits(family, tmp_path):
+    _, model = packed_pair(family)
+    loaded = assert_loads_alike(model, tmp_path, max_shard_size="30KB")
+    tied = [m.lm_head.weight is m.model.embed_tokens.weight for m in (loaded, model)]
+    assert tied == [family == "gemma3"] * 2
+
+
+@pytest.mark.parametrize("family", FOR_MLX)
+def test_mlx_lm_gives_the_same_logits(family, tmp_path):
+    mx, utils = pytest.importorskip("mlx.core"), pytest.importorskip("mlx_lm.utils")
+    stock, model = packed_pair(family, **copy.deepcopy(FOR_MLX[family]))
+    model.save_pretrained(tmp_path)
+    ids = tokens(length=12)
+    theirs, _ = utils.load_model(tmp_path)
+    assert_close(torch.tensor(theirs(mx.array(ids.tolist())).tolist()), stock(ids).logits, 1e-4)
+    again = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert again.rope_parameters == model.config.rope_parameters == stock.config.rope_parameters
+
+
+def every_format():
+    _, model = packed_pair(
+        "qwen3_moe", num_hidden_layers=1, num_experts=4, tie_word_embeddings=True
+    )
+    layer = model.model.layers[0]
+    for module, name, *format_ in [
+        (layer.self_attn.q_proj, "weight", "symmetric", 6, 16),
+        (layer.self_attn.k_proj, "weight", "iq4"),
+        (layer.self_attn.v_proj, "weight", "mxfp4"),
+        (layer.mlp.gate, "weight", "affine", 8, 64),
+        (layer.mlp.experts, "gate_up_proj", "nvfp4", 4, 16),
+    ]:
+        packed = random_packed(getattr(module, name).shape, *format_)
+        set_parameter(module, name, as_parameter(packed, model.dtype))
+    return model
+
+
+def test_every_format_is_saved_even_twice_and_in_another_dtype(tmp_path):
+    assert_loads_alike(every_format(), tmp_path)
+    assert_loads_alike(mt.load(tmp_path, device="cpu", dtype=torch.bfloat16), tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())["quantization"]
+    assert (stored["metaltile_format"], stored["bits"], stored["mode"]) == (1, 4, "affine")
+    assert stored["model.layers.0.self_attn.k_proj"]["mode"] == "iq4"
+
+
+@torch.no_grad()
+def test_format_1_still_loads():
+    """The folder is `every_format`, saved, and the other file one of its layers, pickled."""
+    kept = torch.load(FIXTURE / "expected.pt", weights_only=False)
+    assert_close(mt.load(FIXTURE, device="cpu")(kept["ids"]).logits, kept["logits"], 1e-4)
+    assert_close(kept["layer"](torch.eye(64)), kept["values"].T)
+    kept["layer"].load_state_dict(kept["state"])
+    assert_close(kept["layer"].weight.dequantize(), kept["values"])
+
+
+def test_transformers_alone_refuses_the_folder(tmp_path):
+    packed_pair("llama")[1].save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.Starcoder2Config(**COMMON))
+    with pytest.warns(mt.PatchWarning, match="nothing to fuse"):
+        mt.quantize(model)
+    with pytest.raises(ValueError, match=r"Starcoder2ForCausalLM.*torch\.save"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
