@@ -16,6 +16,7 @@ from torch_metaltile.timing import plain_reads
 from ..memory import peak_bytes
 from .generating import batch, decode, sampling, second_call
 from .measuring import Call, Options, Row, checked, timed
+from .packed import lora_step, packed_decode, packed_prompt
 from .shapes import build, twin
 
 
@@ -113,6 +114,10 @@ CASES: dict[str, tuple[Callable[[str, Options], Row], str, tuple[str, ...]]] = {
     "qwen3-8b-batch-8": (functools.partial(batch, 8), "qwen3-8b", ("cuda",)),
     "qwen3-8b-batch-32": (functools.partial(batch, 32), "qwen3-8b", ("cuda",)),
     "qwen3-30b-a3b-8-layers-decode": (decode, "qwen3-30b-a3b-8-layers", ("cuda",)),
+    "smollm2-135m-4bit-generate": (packed_decode, "smollm2-135m", ("cpu", "mps")),
+    "qwen3-8b-4bit-decode": (packed_decode, "qwen3-8b", ("cuda",)),
+    "qwen3-8b-4bit-prompt": (packed_prompt, "qwen3-8b", ("cuda",)),
+    "qwen3-8b-12-layers-4bit-lora": (lora_step, "qwen3-8b-12-layers", ("cuda",)),
     "qwen3-0.6b-train": (train, "qwen3-0.6b", ("cuda",)),
     "qwen3-0.6b-train-checkpointed": (
         functools.partial(train, checkpointing=True),

@@ -107,7 +107,7 @@ def decode_step(model: Any, ids: Tensor) -> tuple[Tensor, list[str]]:
 
 
 @torch.no_grad()
-def _difference(ours: Any, stock: Any, ids: Tensor) -> float:
+def difference_in_a_step(ours: Any, stock: Any, ids: Tensor) -> float:
     """Between the logits of the third replayed step, and the stock model's for the same text."""
     result: Any = generator(ours, ids, return_dict_in_generate=True, output_logits=True)(4)
     require_replay(ours)
@@ -141,7 +141,7 @@ def decode(shape: str, options: Options) -> Row:
     """A token of greedy `generate` at batch 1."""
     ours, stock = _pair(shape, options)
     ids = prompt_for(stock)
-    difference = _difference(ours, stock, ids)
+    difference = difference_in_a_step(ours, stock, ids)
     models = {"ours": ours, "stock": stock}
     rivals = {name: generator(model, ids) for name, model in models.items()}
     peaks = {n: peak_bytes(functools.partial(g, 4), options.device) for n, g in rivals.items()}
@@ -163,7 +163,7 @@ def decode(shape: str, options: Options) -> Row:
 def sampling(shape: str, options: Options) -> Row:
     ours, stock = _pair(shape, options)
     ids = prompt_for(stock)
-    difference = _difference(ours, stock, ids)
+    difference = difference_in_a_step(ours, stock, ids)
     rivals = {"ours": generator(ours, ids, do_sample=True, **SAMPLING)}
     return a_token(rivals | {"greedy": generator(ours, ids)}, options) | {"difference": difference}
 
@@ -171,7 +171,7 @@ def sampling(shape: str, options: Options) -> Row:
 def batch(rows: int, shape: str, options: Options) -> Row:
     ours, stock = _pair(shape, options)
     ids = prompt_for(stock, rows)
-    difference = _difference(ours, stock, ids)
+    difference = difference_in_a_step(ours, stock, ids)
     # A model of its own, so that each keeps its cache and graph from call to call.
     alone = twin(ours)
     rivals = {"ours": generator(ours, ids), "batch_1": generator(alone, ids[:1])}
@@ -183,7 +183,7 @@ def second_call(shape: str, options: Options) -> Row:
     """All of a later `generate` of 16 tokens, beside its prompt's forward call and 20 steps."""
     ours, stock = _pair(shape, options)
     ids = prompt_for(stock)
-    difference, generate = _difference(ours, stock, ids), generator(ours, ids)
+    difference, generate = difference_in_a_step(ours, stock, ids), generator(ours, ids)
     step = a_token({"ours": generate}, options)["microseconds"]["ours"][0]
     calls: dict[str, Call] = {
         "ours": lambda: generate(16),

@@ -48,6 +48,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+SHAPES["qwen3-8b-12-layers"] = "Qwen3Config", SHAPES["qwen3-8b"][1] | {"num_hidden_layers": 12}
 _TINY = {
     "vocab_size": 256,
     "hidden_size": 64,

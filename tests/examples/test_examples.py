@@ -1,5 +1,6 @@
 """The examples, the `--model` command and the model benchmarks run."""
 
+import json
 import re
 import runpy
 import sys
@@ -17,6 +18,7 @@ from torch_metaltile.machine import is_simulated
 
 from ..helpers import ROOT
 from ..models import SMOLLM2, VOCAB, build, no_failed_trials
+from ..patching.test_trainers import fresh_accelerate  # noqa: F401
 
 pytestmark = no_failed_trials
 
@@ -28,6 +30,7 @@ def model(request, tmp_path):
     letters = {chr(32 + id_): id_ for id_ in range(VOCAB)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="~")
+    wrapped.chat_template = "{% for message in messages %}{{ message.content }}|{% endfor %}"
     wrapped.save_pretrained(tmp_path)
     build("llama").save_pretrained(tmp_path)
     return str(tmp_path)
@@ -52,6 +55,19 @@ def test_lora(example):
     first, *_, last = map(float, re.findall(r"loss (\d+\.\d+)", output))
     assert last < 0.95 * first
     assert "decode: norm, feed-forward block and residual\n    cpu float32" in output
+
+
+@pytest.mark.parametrize("model", ["tiny"], indirect=True)
+def test_qlora(example, tmp_path):
+    messages = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Tomas."}]
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": messages}) + "\n\n")
+    output = example("qlora.py", "--steps", "10", "--data", str(tmp_path / "data.jsonl"))
+    first, last = map(float, re.findall(r"'loss': '?([\d.e-]+)", output))
+    before, after = output.split("After:")
+    assert last < 0.95 * first and "'Who?'" in before and "'Who?'" in after
+    (tmp_path / "data.jsonl").write_text('\n{"text": "x"}')
+    with pytest.raises(SystemExit, match=r"data\.jsonl:2: expected"):
+        example("qlora.py", "--data", str(tmp_path / "data.jsonl"))
 
 
 def test_the_model_command(model, monkeypatch, capsys):
