@@ -126,7 +126,7 @@ def run(name: str, device: str, dtype: str, prompt: str, tokens: int) -> int:
         print(f"\n{label}:", flush=True)
         results[label] = _measure(model, inputs, tokens, device)
         answer = tokenizer.decode(results[label].text, skip_special_tokens=True)
-        print(f"\n{label}:\n{printable(answer)}", flush=True)
+        print(printable(answer), flush=True)
 
     show("stock")
     report = patch(model)
