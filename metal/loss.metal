@@ -16,7 +16,8 @@ INLINE bool counts(int64_t target, constant Classes& classes) {
 }
 
 // loss = logsumexp(logits) - logits[target], in one pass. `statistics` gets each row's largest
-// logit and the log2 of its sum.
+// logit and the log2 of its sum. The columns may come in several launches, in order; until the
+// last, `losses` holds the target's logit.
 template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void row_losses(
     device const T* logits [[buffer(0)]],
@@ -41,15 +42,26 @@ template <typename T, typename I>
     EACH(i, P::reals) recent += power_of_two((x.v[i] - largest) * LOG2_E);
     sum = fma(sum, power_of_two((before - largest) * LOG2_E), recent);
   }
-  const float top = across_team<Larger>(max_of(largest), team, scratch);
+  float top = across_team<Larger>(max_of(largest), team, scratch);
   const float own = sum_of(sum * power_of_two((largest - top) * LOG2_E));
-  const float total = across_team<Plus>(own, team, scratch + SCRATCH_FLOATS);
+  float total = across_team<Plus>(own, team, scratch + SCRATCH_FLOATS);
   if (!is_leader(team)) return;
 
+  if (p.first_column > 0) {
+    const float earlier_top = statistics[2 * team.row], both = max(top, earlier_top);
+    const float earlier = (earlier_top - both) * LOG2_E + statistics[2 * team.row + 1];
+    total =
+        first_of(total * power_of_two(splat((top - both) * LOG2_E)) + power_of_two(splat(earlier)));
+    top = both;
+  }
   const float log2_sum = first_of(precise::log2(splat(total)));
-  const int64_t target = targets[team.row];
-  losses[team.row] =
-      counts(target, p.classes) ? (top - load_one(logits + target)) + log2_sum * LN_2 : 0.0f;
+  const int64_t target = targets[team.row], column = target - p.first_column;
+  float loss = 0.0f;
+  if (counts(target, p.classes) && column < int64_t(team.width)) {
+    loss = column < 0 ? losses[team.row] : load_one(logits + column);
+    if (p.first_column + team.width == p.classes.count) loss = (top - loss) + log2_sum * LN_2;
+  }
+  losses[team.row] = loss;
   statistics[2 * team.row] = top;
   statistics[2 * team.row + 1] = log2_sum;
 }

@@ -1,23 +1,6 @@
 // Mixtures of experts. A choice is a token together with one of the k experts that it was routed
 // to. An id outside the experts counts as an expert whose result is zero.
-#include "matvec.h"
-
-#include "params/moe.h"
-
-INLINE int64_t offset_of(constant ChoiceStrides& strides, uint64_t token, uint k) {
-  return int64_t(token) * strides.token + k * strides.choice;
-}
-
-INLINE float weight_of(device const AnyFloat* weights,
-                       constant Choices& choices,
-                       uint64_t token,
-                       uint k) {
-  return row_scalar(weights, choices.weights, offset_of(choices.strides, token, k));
-}
-
-INLINE bool is_expert(int64_t id, constant Experts& experts) {
-  return id >= 0 && id < int64_t(experts.count);
-}
+#include "experts.h"
 
 // y[t] = the sum over k of weights[t, k] * values[t, k]
 template <typename V, typename Y>
@@ -152,8 +135,7 @@ template <typename T>
   }
 }
 
-// With e = ids[t, k]: y[t, k] = activation(norm(x[t]) gate[e]^T) * (norm(x[t]) up[e]^T).
-// Each expert's matrix holds its gate above its up.
+// The two products of a decode step. See experts.h.
 template <typename T, typename W, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_gate_up(
     device const T* x [[buffer(0)]],
@@ -164,39 +146,10 @@ template <typename T, typename W, typename I>
     constant GateUpParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup float scratch[SUMS * SCRATCH_FLOATS];
-  const Team team = team_of(p.blocks, group, tid);
-  const uint choice = uint(team.row) / p.experts.blocks, rows = p.experts.rows;
-  const uint first = uint(team.row) % p.experts.blocks * (TEAM_ROWS / 2);
-  const int64_t id = ids[choice], stride = p.experts.strides.row;
-  const bool found = is_expert(id, p.experts);
-  gate_up += found ? id * p.experts.strides.expert : 0;
-  const WeightRows<T> both = halves_of(rows_from(gate_up, stride, first, rows),
-                                       rows_from(gate_up + rows * stride, stride, first, rows));
-  Partial<1> sums = no_sums<1>();
-  if (found)
-    add_products(sums, both, x + choice / p.choices * p.x.stride, 1, norm_weight, p.x, team);
-  Products<1> products = finished(sums, p.x, team, scratch);
-  EACH(r, TEAM_ROWS) products.at[r] = found ? products.at[r] : 0.0f;
-  if (!is_leader(team)) return;
-  store_gated(y + uint64_t(choice) * rows, products.at, first, rows, p.activation);
+  threadgroup float scratch[MATVEC_SCRATCH(1, TEAM_ROWS)];
+  experts_gate_up(gate_up, x, norm_weight, ids, y, p, team_of(p.blocks, group, tid), scratch);
 }
 
-// total += factor * (rows x)
-template <typename T>
-INLINE void add_scaled(thread Partial<1>& total,
-                       float factor,
-                       WeightRows<T> rows,
-                       device const T* x,
-                       constant Vectors& plain,
-                       Team team) {
-  Partial<1> sums = no_sums<1>();
-  add_products(sums, rows, x, 1, x, plain, team);
-  EACH(r, TEAM_ROWS) total.at[0][r] = fma(sums.at[0][r], factor, total.at[0][r]);
-}
-
-// y[t] = residual[t] + the sum over k of weights[t, k] * (hidden[t, k] down[ids[t, k]]^T)
-//        + sigmoid(shared_gate[t]) * (shared_hidden[t] shared_down^T)
 template <typename T, typename I, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_down(
     device const T* hidden [[buffer(0)]],
@@ -211,42 +164,11 @@ template <typename T, typename I, typename Y>
     constant DownParams& p [[buffer(9)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup float scratch[SUMS * SCRATCH_FLOATS];
-  const Team team = team_of(p.blocks, group, tid);
-  const uint token = uint(team.row) / p.experts.blocks, rows = p.experts.rows;
-  const uint first = uint(team.row) % p.experts.blocks * TEAM_ROWS;
-  // The team splits into crews, which take the experts in turn, and the shared one after them.
-  const uint size_log2 = team_size_log2(p.expert_threads_log2);
-  const uint crews = team.size >> size_log2, own = team.rank >> size_log2;
-  Team crew = team;
-  crew.size = 1u << size_log2;
-  crew.rank = team.rank & (crew.size - 1);
-
-  Partial<1> total = no_sums<1>();
-  uint k = own;
-  for (; k < p.choices.count; k += crews) {
-    const int64_t id = ids[uint64_t(token) * p.choices.count + k];
-    if (!is_expert(id, p.experts)) continue;
-    device const T* expert = down + id * p.experts.strides.expert;
-    add_scaled(total, weight_of(weights, p.choices, token, k),
-               rows_from(expert, p.experts.strides.row, first, rows),
-               hidden + offset_of(p.hidden, token, k), p.plain, crew);
-  }
-  if (p.shared_width > 0 && k == p.choices.count) {
-    const float gate =
-        first_of(maths::sigmoid(splat(row_scalar(shared_gate, p.shared_gate, token))));
-    add_scaled(total, p.shared_is_gated ? gate : 1.0f,
-               rows_from(shared_down, p.shared_down.stride, first, rows),
-               shared_hidden + token * p.shared_hidden.stride, p.plain,
-               with_width(crew, p.shared_width));
-  }
-  const Products<1> products = finished(total, p.plain, team, scratch);
-  EACH(r, TEAM_ROWS) {
-    const uint row = first + r;
-    if (!is_leader(team) || row >= rows) continue;
-    const float added = load_one(residual + token * p.residual.stride + row, is_given(p.residual));
-    store_one(y + uint64_t(token) * rows + row, products.at[r] + added);
-  }
+  threadgroup float scratch[MATVEC_SCRATCH(1, TEAM_ROWS)];
+  const SharedExpert<device const T*, device const T*> shared = {shared_down, shared_hidden,
+                                                                 shared_gate};
+  experts_down(down, hidden, ids, weights, shared, residual, y, p, team_of(p.blocks, group, tid),
+               scratch);
 }
 
 // The three kernels below serve calls that need gradients. c is a choice, and e = ids[c].
@@ -267,7 +189,7 @@ template <typename T, typename I>
   const uint choice = uint(team.row) / p.experts.rows, row = uint(team.row) % p.experts.rows;
   const bool found = is_expert(ids[choice], p.experts);
   x += offset_of(p.x, choice / p.choices, choice % p.choices);
-  matrices += (found ? ids[choice] : 0) * p.experts.strides.expert + row * p.experts.strides.row;
+  matrices += (found ? ids[choice] : 0) * p.experts.layout.expert + row * p.experts.layout.row;
   LongSum sum = empty_sum();
   EACH_SLOT(s, team, P) add_dot(sum, load(x, s), load(matrices, s), s);
   const float dot = team_sum(sum, team, scratch);
@@ -288,13 +210,13 @@ template <typename T, typename I>
   const Team team = team_of(p.rows, group, tid);
   const int64_t id = ids[team.row];
   const uint rows = is_expert(id, p.experts) ? p.experts.rows : 0;
-  matrices += (rows > 0 ? id * p.experts.strides.expert : 0) + int64_t(team.column);
+  matrices += (rows > 0 ? id * p.experts.layout.expert : 0) + int64_t(team.column);
   dy += team.row * p.experts.rows;
   dx += start(team, p.gradient);
   EACH_SLOT(s, team, P) {
     P sum = filled<P>(0.0f);
     for (uint r = 0; r < rows; ++r) {
-      sum = mad(load(matrices + r * p.experts.strides.row, s), dy[r], sum);
+      sum = mad(load(matrices + r * p.experts.layout.row, s), dy[r], sum);
     }
     store(dx, s, sum);
   }

@@ -24,6 +24,10 @@ struct Traits {
   // From this many tokens on, 16-bit linear layers take matrix tiles. See metal/lib/strips.h.
   uint32_t least_tiled_tokens = UINT32_MAX;
   uint32_t strip_threads = 1; // STRIP_THREADS there
+  // Of a matrix-vector product with packed weights. See metal/lib/params/runs.h.
+  uint32_t packed_rows;
+  uint32_t run_codes;
+  uint32_t packed_threads = 1; // that it should have in all
 };
 
 struct Dispatch {

@@ -5,6 +5,7 @@
 #include "ops/common/launch.h"
 #include "ops/common/memory.h"
 #include "ops/common/registry.h"
+#include "ops/common/weight.h"
 
 namespace metaltile {
 namespace {
@@ -40,6 +41,17 @@ Tensor embedding_gather(const Tensor& table, const Tensor& ids, ScalarType out_d
                              .vocabulary = table.size(0),
                              .scale = float(scale)});
   return y;
+}
+
+Tensor packed_embedding_gather(const Tensor& ids, PACKED_PARAMETERS, ScalarType out_dtype,
+                               double scale) {
+  Call call("packed_embedding_gather");
+  const Weight table(call, PACKED_ARGUMENTS);
+  table.check_dims(call, "table", 2, "[vocab, dim]");
+  call.indices("ids", ids);
+  call.dtype("out_dtype", out_dtype);
+  check_vocabulary(call, ids, table.sym_size(0));
+  return table.unpack(call.empty(rows_for(ids, table.sym_size(1)), out_dtype), ids, scale);
 }
 
 // The ids as a flat tensor to sort. Torch's sort of int64 is reported to be wrong on MPS, so there
@@ -93,6 +105,9 @@ DEFINE_OPS(ops) {
       "embedding_backward(Tensor grad, Tensor ids, SymInt vocabulary, ScalarType dtype, float "
       "scale) -> Tensor",
       embedding_backward);
+  ops.op(c10::str("packed_embedding_gather(Tensor ids, ", PACKED_SCHEMA,
+                  ", *, ScalarType out_dtype=float, float scale=1.) -> Tensor"),
+         packed_embedding_gather);
 }
 
 } // namespace metaltile

@@ -6,6 +6,7 @@
 #include "ops/common/matmul.h"
 #include "ops/common/memory.h"
 #include "ops/common/registry.h"
+#include "ops/common/weight.h"
 
 namespace metaltile {
 namespace {
@@ -36,10 +37,10 @@ void check_logits(Call& call, const Tensor& logits, const Tensor& target) {
           logits.sym_sizes());
 }
 
-void check_linear(Call& call, const Tensor& hidden, const Tensor& weight, const Tensor& target) {
+void check_linear(Call& call, const Tensor& hidden, const Weight& weight, const Tensor& target) {
   check_rows(call, "hidden", hidden, target);
-  call.dims("weight", weight, 2, "[vocab, width]");
-  call.data("weight", weight, {weight.sym_size(0), hidden.sym_size(-1)}, hidden.scalar_type());
+  weight.check_dims(call, "weight", 2, "[vocab, width]");
+  weight.check(call, "weight", {weight.sym_size(0), hidden.sym_size(-1)}, hidden.scalar_type());
   REQUIRE(call, weight.sym_size(0) > 0 && weight.sym_size(0) <= MAX_ROW_WIDTH,
           "weight must have from 1 to 2^31 - 1 rows, but has ", weight.sym_size(0));
 }
@@ -69,13 +70,15 @@ int64_t slice_length(const Tensor& operand, int64_t length, int64_t other_length
 }
 
 void row_losses(const Tensor& logits, const Targets& targets, int64_t first, const Tensor& losses,
-                const Tensor& statistics) {
+                const Tensor& statistics, int64_t first_column = 0) {
   Launch launch(variant("row_losses", {logits.scalar_type(), targets.flat.scalar_type()}),
                 logits.device(), Matrix::by_last_dimension(logits.sizes()),
                 Teams::on_whole_rows(LOSS_ELEMENTS));
   const auto part = [&](const Tensor& all) { return all.narrow(0, first, launch.grid().count); };
-  const RowLossesParams params{
-      .rows = launch.grid(), .logits = launch.rows(logits), .classes = targets.classes};
+  const RowLossesParams params{.rows = launch.grid(),
+                               .logits = launch.rows(logits),
+                               .classes = targets.classes,
+                               .first_column = first_column};
   launch.elements(part(targets.flat)).elements(part(losses.view(-1))).elements(part(statistics));
   launch.run(params);
 }
@@ -145,6 +148,12 @@ Tensor cross_entropy_backward(const Tensor& scale, const Tensor& logits, const T
   return d_logits;
 }
 
+// rows weights^T, at the start of a flat buffer.
+Tensor logits_in(const Tensor& buffer, const Tensor& rows, const Tensor& weights) {
+  const Tensor logits = buffer.narrow(0, 0, rows.size(0) * weights.size(0));
+  return multiply(logits.view({rows.size(0), -1}), rows, weights.t());
+}
+
 // In slices of tokens, since a token's loss needs all of its logits.
 Results linear_cross_entropy_forward(const Tensor& hidden, const Tensor& weight,
                                      const Tensor& target, int64_t ignore_index,
@@ -167,24 +176,44 @@ Results linear_cross_entropy_forward(const Tensor& hidden, const Tensor& weight,
                 });
 }
 
+// In slices of the vocabulary, so that each is unpacked once.
+Results packed_linear_cross_entropy_forward(const Tensor& hidden, const Tensor& target,
+                                            PACKED_PARAMETERS, int64_t ignore_index,
+                                            std::string_view reduction) {
+  Call call("packed_linear_cross_entropy");
+  const Weight weight(call, PACKED_ARGUMENTS);
+  check_linear(call, hidden, weight, target);
+  const auto fill = [&](const Targets& targets, const Tensor& losses, const Tensor& statistics) {
+    const int64_t tokens = target.numel(), vocabulary = weight.size(0);
+    const int64_t step =
+        std::min(slice_length(hidden, vocabulary, tokens, FORWARD_SLICE), weight.slice_rows());
+    const Tensor rows = hidden.reshape({tokens, -1});
+    const Tensor buffer = call.empty({tokens * step}, hidden.scalar_type());
+    for (int64_t first = 0; first < vocabulary; first += step) {
+      const Tensor some = weight.rows(first, step, hidden.scalar_type());
+      row_losses(logits_in(buffer, rows, some), targets, 0, losses, statistics, first);
+    }
+  };
+  return reduce(call, target, weight.sym_size(0), ignore_index, reduction, fill);
+}
+
 // In slices of the vocabulary: each finishes its rows of the weight's gradient, so that only the
 // much smaller gradient of the hidden states is accumulated in float32.
-std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, const Tensor& hidden,
-                                                         const Tensor& weight, const Tensor& target,
-                                                         const Tensor& statistics,
-                                                         int64_t ignore_index, bool for_hidden,
-                                                         bool for_weight) {
-  Call call("linear_cross_entropy_backward");
+std::tuple<Tensor, Tensor> linear_gradients(Call& call, const Tensor& scale, const Tensor& hidden,
+                                            const Weight& weight, const Tensor& target,
+                                            const Tensor& statistics, int64_t ignore_index,
+                                            bool for_hidden, bool for_weight) {
   check_linear(call, hidden, weight, target);
   check_saved(call, scale, target, statistics);
   const ScalarType dtype = hidden.scalar_type();
   const Tensor d_hidden =
       for_hidden ? zeroed(call.empty(hidden.sym_sizes(), at::kFloat)) : Tensor();
-  const Tensor d_weight = for_weight ? call.empty(weight.sym_sizes(), dtype) : Tensor();
+  const Tensor d_weight = for_weight ? call.empty(weight.shape(), dtype) : Tensor();
   if (!needs_work(hidden)) return {d_hidden, zeroed(d_weight)};
 
   const int64_t tokens = target.numel(), vocabulary = weight.size(0), width = weight.size(1);
-  int64_t step = slice_length(hidden, vocabulary, tokens, BACKWARD_SLICE);
+  int64_t step =
+      std::min(slice_length(hidden, vocabulary, tokens, BACKWARD_SLICE), weight.slice_rows());
   int64_t batch = std::clamp<int64_t>(SHARE_SLICE / width, 1, tokens);
   if (may_need_scratch(hidden)) { // the two gradients are products too
     if (for_weight) step = std::min(step, slice_length(hidden, vocabulary, width, SHARE_SLICE));
@@ -196,9 +225,7 @@ std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, co
   const Tensor buffer = call.empty({tokens * step}, dtype);
   const Tensor share = for_hidden ? call.empty({batch, width}, dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
-    const Tensor some = weight.slice(0, first, first + step);
-    const Tensor logits =
-        multiply(buffer.narrow(0, 0, tokens * some.size(0)).view({tokens, -1}), rows, some.t());
+    const Tensor some = weight.rows(first, step, dtype), logits = logits_in(buffer, rows, some);
     logit_gradients(Tensor(), logits, targets, statistics, row_scale, first);
     if (for_weight) multiply(d_weight.slice(0, first, first + step), logits.t(), rows);
     for (int64_t token = 0; for_hidden && token < tokens; token += batch) {
@@ -211,6 +238,24 @@ std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, co
   return {d_hidden, d_weight};
 }
 
+std::tuple<Tensor, Tensor> linear_cross_entropy_backward(const Tensor& scale, const Tensor& hidden,
+                                                         const Tensor& weight, const Tensor& target,
+                                                         const Tensor& statistics,
+                                                         int64_t ignore_index, bool for_hidden,
+                                                         bool for_weight) {
+  Call call("linear_cross_entropy_backward");
+  return linear_gradients(call, scale, hidden, weight, target, statistics, ignore_index, for_hidden,
+                          for_weight);
+}
+
+Tensor packed_linear_cross_entropy_backward(const Tensor& scale, const Tensor& hidden,
+                                            const Tensor& target, const Tensor& statistics,
+                                            int64_t ignore_index, PACKED_PARAMETERS) {
+  Call call("packed_linear_cross_entropy_backward");
+  return std::get<0>(linear_gradients(call, scale, hidden, {call, PACKED_ARGUMENTS}, target,
+                                      statistics, ignore_index, true, false));
+}
+
 void gradient(Backward& b) {
   if (b.grad().isNone()) return;
   Tensor scale = b.grad().toTensor();
@@ -219,6 +264,12 @@ void gradient(Backward& b) {
     b.set("logits",
           call_op("cross_entropy_backward",
                   {scale, b["logits"], b["target"], b["statistics"], b["ignore_index"]})[0]);
+    return;
+  }
+  if (b.op() == "packed_linear_cross_entropy_forward") {
+    const auto arguments =
+        among_packed(b, {scale, b["hidden"], b["target"], b["statistics"], b["ignore_index"]});
+    b.set("hidden", call_op("packed_linear_cross_entropy_backward", arguments)[0]);
     return;
   }
   const auto grads = call_op("linear_cross_entropy_backward",
@@ -240,12 +291,19 @@ Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const Te
       .toTensor();
 }
 
+Tensor packed_linear_cross_entropy(const Tensor& hidden, const Tensor& target, PACKED_PARAMETERS,
+                                   int64_t ignore_index, std::string_view reduction) {
+  return call_op("packed_linear_cross_entropy_forward",
+                 {hidden, target, PACKED_ARGUMENTS, ignore_index, reduction})[0]
+      .toTensor();
+}
+
 } // namespace
 
 DEFINE_OPS(ops) {
   const std::string options = ", *, int ignore_index=-100, str reduction='mean') -> Tensor";
-  const std::string forward =
-      ", int ignore_index, str reduction) -> (Tensor loss, Tensor statistics, Tensor divisor)";
+  const std::string saved = " -> (Tensor loss, Tensor statistics, Tensor divisor)";
+  const std::string forward = ", int ignore_index, str reduction)" + saved;
   ops.composite("cross_entropy(Tensor logits, Tensor target" + options, cross_entropy);
   ops.op("cross_entropy_forward(Tensor logits, Tensor target" + forward, cross_entropy_forward,
          {{"logits", "target", "statistics", "divisor"}, gradient});
@@ -265,6 +323,18 @@ DEFINE_OPS(ops) {
       " Tensor statistics, int ignore_index, bool for_hidden, bool for_weight)"
       " -> (Tensor d_hidden, Tensor d_weight)",
       linear_cross_entropy_backward);
+
+  const std::string packed = c10::str("(Tensor hidden, Tensor target, ", PACKED_SCHEMA);
+  ops.composite("packed_linear_cross_entropy" + packed + options, packed_linear_cross_entropy);
+  ops.autocast("packed_linear_cross_entropy", with_packed());
+  ops.op("packed_linear_cross_entropy_forward" + packed +
+             ", int ignore_index=-100, str reduction='mean')" + saved,
+         packed_linear_cross_entropy_forward,
+         {with_packed({"hidden", "target", "statistics", "divisor"}), gradient});
+  ops.backward_op(c10::str("packed_linear_cross_entropy_backward(Tensor scale, Tensor hidden,"
+                           " Tensor target, Tensor statistics, int ignore_index, ",
+                           PACKED_SCHEMA, ") -> Tensor"),
+                  packed_linear_cross_entropy_backward);
 }
 
 } // namespace metaltile

@@ -2,6 +2,7 @@
 #include "params/moe.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/searchsorted.h>
 
 #include <bit>
@@ -80,21 +81,23 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   return {weights, ids};
 }
 
-void check_experts(Call& call, const char* name, const Tensor& matrices, const c10::SymInt& width,
+void check_experts(Call& call, const char* name, const Weight& matrices, const c10::SymInt& width,
                    ScalarType dtype, const Tensor& ids) {
-  call.dims(name, matrices, 3, "[experts, outputs, width]");
-  call.data(name, matrices, with_last(matrices.sym_sizes(), width), dtype);
-  REQUIRE(call, matrices.sym_size(0) > 0 && width > 0, name,
-          " must have an expert and a column, but has shape ", matrices.sym_sizes());
+  matrices.check_dims(call, name, 3, "[experts, outputs, width]");
+  const Shape shape = matrices.shape();
+  matrices.check(call, name, with_last(shape, width), dtype);
+  REQUIRE(call, shape[0] > 0 && width > 0, name,
+          " must have an expert and a column, but has shape ", c10::SymIntArrayRef(shape));
   call.indices("ids", ids);
   call.dims("ids", ids, 2, "[tokens, k]");
 }
 
-Experts bind_experts(Launch& launch, const Tensor& matrices, const Tensor& ids, int64_t rows,
+Experts bind_experts(Launch& launch, const Weight& matrices, const Tensor& ids, int64_t rows,
                      int64_t blocks) {
-  const auto strides = launch.strided<ExpertStrides>(matrices);
+  const WeightLayout layout = matrices.bind(launch);
   launch.elements(contiguous(ids));
-  return {strides, uint32_t(matrices.size(0)), uint32_t(rows), uint32_t(blocks)};
+  return {layout, uint32_t(matrices.size(0)), uint32_t(rows), uint32_t(blocks),
+          uint32_t(ids.element_size())};
 }
 
 void check_products(Call& call, const Tensor& x, const Tensor& matrices, const Tensor& ids) {
@@ -172,19 +175,61 @@ void products_gradient(Backward& b) {
   b.set("matrices", grads[1]);
 }
 
-// `x` may have one row for all of a token's choices.
-Tensor chosen_products(const Tensor& x, const Tensor& matrices, const Tensor& ids) {
-  const Tensor rows =
-      x.to(at::kFloat).expand_symint({ids.sym_size(0), ids.sym_size(1), x.sym_size(2)});
-  return call_op("moe_products", {rows, matrices, ids})[0].toTensor();
+// As `moe_products` for packed experts, in x's dtype; or with x times the matrices themselves, for
+// the gradient. The host reads the ids, so that each chosen expert is unpacked once, for one
+// product with all of its rows.
+template <bool Transposed>
+Tensor packed_moe_products(const Tensor& x, const Tensor& ids, PACKED_PARAMETERS) {
+  Call call(Transposed ? "packed_moe_products" : "packed_moe_products_backward");
+  const Weight matrices(call, PACKED_ARGUMENTS);
+  check_experts(call, "matrices", matrices, matrices.shape().back(), x.scalar_type(), ids);
+  call.data("x", x, {ids.sym_size(0), ids.sym_size(1), matrices.sym_size(Transposed ? 2 : 1)});
+  const Shape shape = with_last(x.sym_sizes(), matrices.sym_size(Transposed ? 1 : 2));
+  const Tensor y = call.empty(shape, x.scalar_type());
+  if (!needs_work(y)) return y;
+
+  const Tensor on_host = ids.cpu().to(at::kLong).flatten();
+  const auto [sorted, order] = on_host.sort(/*stable=*/true, 0, false);
+  const Tensor places = at::empty_like(order).scatter_(0, order, at::arange(order.numel()));
+  Recording::add("aten::index_select", x.device());
+  const Tensor rows = x.flatten(0, 1).index_select(0, order.to(x.device()));
+  const Tensor results = y.flatten(0, 1);
+  const int64_t *all = sorted.const_data_ptr<int64_t>(), count = sorted.numel();
+  for (int64_t first = 0, end; first < count; first = end) {
+    const int64_t id = all[first];
+    end = std::upper_bound(all + first, all + count, id) - all;
+    const Tensor to = results.slice(0, first, end);
+    if (id < 0 || id >= matrices.size(0)) {
+      zeroed(to);
+    } else {
+      matrices.expert(id).multiply(to, rows.slice(0, first, end), Transposed);
+    }
+  }
+  Recording::add("aten::index_select", x.device());
+  return results.index_select(0, places.to(x.device())).view_symint(shape);
 }
 
-template <bool Composed>
-Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
-                   const OptionalTensor& norm_weight, double eps, double weight_offset,
-                   std::string_view activation_name) {
-  Call call("moe_gate_up");
-  const NormedInput input(call, x, norm_weight, eps, weight_offset);
+void packed_products_gradient(Backward& b) {
+  b.set("x", call_op("packed_moe_products_backward", among_packed(b, {b.grad(), b["ids"]}))[0]);
+}
+
+// The dtype of the products that have gradients. Those of packed weights are torch's.
+ScalarType composed_dtype(const Tensor& x, const Weight& matrices) {
+  return matrices.is_packed() ? x.scalar_type() : at::kFloat;
+}
+
+// `x` may have one row for all of a token's choices.
+Tensor chosen_products(const Tensor& x, const Weight& matrices, const Tensor& ids) {
+  const Tensor rows = x.to(composed_dtype(x, matrices))
+                          .expand_symint({ids.sym_size(0), ids.sym_size(1), x.sym_size(2)});
+  return (matrices.is_packed() ? call_op("packed_moe_products", matrices.among({rows, ids}))
+                               : call_op("moe_products", {rows, matrices.dense(), ids}))[0]
+      .toTensor();
+}
+
+Tensor gate_up_of(Call& call, bool composed, const NormedInput& input, const Weight& gate_up,
+                  const Tensor& ids, std::string_view activation_name) {
+  const Tensor& x = input.x;
   call.dims("x", x, 2, "[tokens, width]");
   check_experts(call, "gate_up", gate_up, x.sym_size(1), x.scalar_type(), ids);
   call.shape("ids", ids, {x.sym_size(0), ids.sym_size(1)});
@@ -193,28 +238,53 @@ Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
           " in all");
   const uint32_t activation = activation_of(call, activation_name);
   const c10::SymInt half = gate_up.sym_size(1) / 2;
-  if (Composed) {
-    const Tensor both = chosen_products(input.normed(at::kFloat).unsqueeze(1), gate_up, ids);
+  if (composed) {
+    const Tensor normed = input.normed(composed_dtype(x, gate_up));
+    const Tensor both = chosen_products(normed.unsqueeze(1), gate_up, ids);
     return composed_gate(activation, both.narrow_symint(2, 0, half),
                          both.narrow_symint(2, half, half))
         .to(x.scalar_type());
   }
   const Tensor y = call.empty({ids.sym_size(0), ids.sym_size(1), half}, x.scalar_type());
   if (!needs_work(y)) return y;
-  const int64_t rows = y.size(2), blocks = ceil_div(rows, TEAM_ROWS / 2);
-  Launch launch = matvec_launch(
-      call, variant("moe_gate_up", {x.scalar_type(), input.weight_dtype(), ids.scalar_type()}),
-      x.device(), ids.numel() * blocks, x.size(1),
-      matvec_teams(x.device(), ids.size(1) * blocks, x.size(1), ids.size(0)));
-  const GateUpParams p{launch.grid(), input.bind(launch),
-                       bind_experts(launch, gate_up, ids, rows, blocks), uint32_t(ids.size(1)),
+  const int64_t rows = y.size(2), blocks = ceil_div(rows, team_rows(x, gate_up) / 2);
+  const Variant& kernel = gate_up.is_packed()
+      ? variant("packed_moe_gate_up", {gate_up.format()})
+      : variant("moe_gate_up", {x.scalar_type(), input.weight_dtype(), ids.scalar_type()});
+  Launch launch = matvec_launch(call, kernel, x, gate_up, ids.numel() * blocks,
+                                matvec_teams(x, gate_up, ids.size(1) * blocks, ids.size(0)));
+  const GateUpParams p{launch.grid(),
+                       input.bind(launch),
+                       bind_experts(launch, gate_up, ids, rows, blocks),
+                       types_of(gate_up, x, input.weight, {}, x.scalar_type()),
+                       uint32_t(ids.size(1)),
                        activation};
   launch.elements(y).run(p);
   return y;
 }
 
+template <bool Composed>
+Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
+                   const OptionalTensor& norm_weight, double eps, double weight_offset,
+                   std::string_view activation) {
+  Call call("moe_gate_up");
+  return gate_up_of(call, Composed, {call, x, norm_weight, eps, weight_offset}, gate_up, ids,
+                    activation);
+}
+
+template <bool Composed>
+Tensor packed_moe_gate_up(const Tensor& x, const Tensor& ids, PACKED_PARAMETERS,
+                          const OptionalTensor& norm_weight, double eps, double weight_offset,
+                          std::string_view activation) {
+  Call call("packed_moe_gate_up");
+  const NormedInput input(call, x, norm_weight, eps, weight_offset);
+  return gate_up_of(call, Composed, input, {call, PACKED_ARGUMENTS}, ids, activation);
+}
+
 struct SharedExpert {
-  Tensor hidden, down, gate;
+  Tensor hidden;
+  Weight down;
+  Tensor gate;
 
   void check(Call& call, const Shape& result, ScalarType dtype) const {
     REQUIRE(call, hidden.defined() == down.defined() && (hidden.defined() || !gate.defined()),
@@ -223,19 +293,24 @@ struct SharedExpert {
     call.dims("shared_hidden", hidden, 2, "[tokens, width]");
     call.has_rows("shared_hidden", hidden);
     call.data("shared_hidden", hidden, {result[0], hidden.sym_size(1)}, dtype);
-    call.data("shared_down", down, {result[1], hidden.sym_size(1)}, dtype);
+    down.check(call, "shared_down", {result[1], hidden.sym_size(1)}, dtype);
     call.data("shared_gate", gate, {result[0], 1});
   }
 };
 
-template <bool Composed>
-Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, const Tensor& weights,
-                const OptionalTensor& given_residual, const OptionalTensor& shared_hidden,
-                const OptionalTensor& shared_down, const OptionalTensor& shared_gate) {
-  Call call("moe_down");
-  const Tensor residual = or_undefined(given_residual);
-  const SharedExpert shared{or_undefined(shared_hidden), or_undefined(shared_down),
-                            or_undefined(shared_gate)};
+// The threads that work on one expert, if a team is to take several side by side; or else 0.
+uint64_t crew_threads(const Tensor& hidden, const Weight& down, uint64_t experts) {
+  const Traits traits = traits_of(hidden);
+  if (traits.simd_group_matvec) return traits.simd_width;
+  if (!down.is_packed() || traits.simd_width == 1) return 0;
+  const uint64_t wanted = std::bit_ceil<uint64_t>(ceil_div(hidden.size(2), traits.run_codes));
+  return std::max<uint64_t>(std::min(wanted, PACKED_TEAM_THREADS / std::bit_ceil(experts)),
+                            traits.simd_width);
+}
+
+Tensor down_of(Call& call, bool composed, const Tensor& hidden, const Weight& down,
+               const Tensor& ids, const Tensor& weights, const Tensor& residual,
+               const SharedExpert& shared) {
   call.data("hidden", hidden);
   call.dims("hidden", hidden, 3, "[tokens, k, width]");
   call.has_rows("hidden", hidden);
@@ -246,15 +321,16 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   call.data("residual", residual, shape);
   shared.check(call, shape, hidden.scalar_type());
   const ScalarType dtype = promoted_with(hidden, residual);
-  if (Composed) {
+  if (composed) {
     // An id outside the experts adds nothing, even if its weight is NaN.
     const Tensor wide_ids = ids.to(at::kLong);
     const Tensor absent = wide_ids.lt(0).logical_or(wide_ids.ge(down.sym_size(0)));
     const Tensor factors = weights.to(at::kFloat).masked_fill(absent, 0);
     Tensor y = call_op("moe_combine", {chosen_products(hidden, down, ids), factors})[0].toTensor();
     if (shared.hidden.defined()) {
+      const Weight wide = down.is_packed() ? shared.down : shared.down.dense().to(at::kFloat);
       const Tensor extra =
-          torch_linear(true, shared.hidden.to(at::kFloat), shared.down.to(at::kFloat));
+          wide.linear(true, shared.hidden.to(composed_dtype(hidden, down))).to(at::kFloat);
       y = shared.gate.defined()
           ? call_op("sigmoid_scalar_fma", {shared.gate, extra, y})[0].toTensor()
           : y.add(extra);
@@ -264,33 +340,64 @@ Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, con
   const Tensor y = call.empty(shape, dtype);
   if (!needs_work(y)) return y;
 
-  const int64_t rows = y.size(1), blocks = ceil_div(rows, TEAM_ROWS);
-  Teams teams = matvec_teams(y.device(), blocks, hidden.size(2), y.size(0));
-  const Traits traits = backend_of(y.device()).traits(y.device());
-  if (traits.simd_group_matvec) { // a SIMD group for each expert, as far as a threadgroup has them
-    const uint64_t experts = ids.size(1) + shared.hidden.defined();
-    teams.least_threads = teams.most_threads =
-        std::min<uint64_t>(std::bit_ceil(experts) * traits.simd_width, MAX_THREADS);
+  const int64_t rows = y.size(1), blocks = ceil_div(rows, team_rows(hidden, down));
+  const uint64_t experts = ids.size(1) + shared.hidden.defined();
+  const uint64_t crew = crew_threads(hidden, down, experts);
+  Teams teams = matvec_teams(hidden, down, blocks, y.size(0));
+  if (crew > 0) {
+    teams.least_threads = teams.most_threads = std::min<uint64_t>(
+        std::bit_ceil(experts) * crew, down.is_packed() ? PACKED_TEAM_THREADS : MAX_THREADS);
   }
-  Launch launch =
-      matvec_launch(call, variant("moe_down", {hidden.scalar_type(), ids.scalar_type(), dtype}),
-                    y.device(), y.size(0) * blocks, hidden.size(2), teams);
+  const Variant& kernel = down.is_packed()
+      ? variant("packed_moe_down", {down.format()})
+      : variant("moe_down", {hidden.scalar_type(), ids.scalar_type(), dtype});
+  Launch launch = matvec_launch(call, kernel, hidden, down, y.size(0) * blocks, teams);
   DownParams p{launch.grid()};
-  p.expert_threads_log2 =
-      traits.simd_group_matvec ? std::countr_zero(traits.simd_width) : p.blocks.team_size_log2;
+  p.expert_threads_log2 = crew > 0 ? std::countr_zero(crew) : p.blocks.team_size_log2;
+  p.types = types_of(down, hidden, {}, residual, dtype);
   p.hidden = launch.strided<ChoiceStrides>(hidden);
   p.experts = bind_experts(launch, down, ids, rows, blocks);
   p.choices = bind_choices(launch, weights);
   p.shared_hidden = launch.strided<Operand>(shared.hidden);
-  p.shared_down = launch.strided<Operand>(shared.down);
+  p.shared_down = shared.down.bind(launch);
   p.shared_width = shared.hidden.defined() ? shared.hidden.size(1) : 0;
   p.shared_is_gated = shared.gate.defined();
   p.shared_gate = {0, SCALAR_ON_HOST, 0.0f};
   if (p.shared_is_gated)
     p.shared_gate = {shared.gate.stride(0), scalar_kind(shared.gate.scalar_type()), 0.0f};
   p.residual = launch.elements(shared.gate).element_rows(residual);
-  launch.elements(y).costs(TEAM_ROWS * (ids.size(1) + 1)).run(p);
+  launch.elements(y).costs(team_rows(hidden, down) * (ids.size(1) + 1)).run(p);
   return y;
+}
+
+template <bool Composed>
+Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, const Tensor& weights,
+                const OptionalTensor& residual, const OptionalTensor& shared_hidden,
+                const OptionalTensor& shared_down, const OptionalTensor& shared_gate) {
+  Call call("moe_down");
+  return down_of(
+      call, Composed, hidden, down, ids, weights, or_undefined(residual),
+      {or_undefined(shared_hidden), or_undefined(shared_down), or_undefined(shared_gate)});
+}
+
+template <bool Composed>
+Tensor packed_moe_down(const Tensor& hidden, const Tensor& ids, const Tensor& weights,
+                       PACKED_PARAMETERS, const OptionalTensor& residual,
+                       const OptionalTensor& shared_hidden, const OptionalTensor& shared_codes,
+                       const OptionalTensor& shared_scales, const OptionalTensor& shared_offsets,
+                       const OptionalTensor& shared_factor, const OptionalTensor& shared_gate) {
+  Call call("packed_moe_down");
+  const Weight down(call, PACKED_ARGUMENTS);
+  REQUIRE(call,
+          shared_codes ? bool(shared_scales) : !(shared_scales || shared_offsets || shared_factor),
+          "shared_codes and shared_scales must be given together, and shared_offsets and "
+          "shared_factor only with them");
+  const Weight shared = shared_codes ? Weight(call, *shared_codes, *shared_scales, shared_offsets,
+                                              bits, kind, shared_factor, "shared_")
+                                     : down.absent();
+  down.check_format(call, shared);
+  return down_of(call, Composed, hidden, down, ids, weights, or_undefined(residual),
+                 {or_undefined(shared_hidden), shared, or_undefined(shared_gate)});
 }
 
 } // namespace
@@ -316,6 +423,24 @@ DEFINE_OPS(ops) {
       moe_products_backward);
   ops.autocast("moe_gate_up", {"norm_weight"});
   ops.autocast("moe_down", {"weights", "residual", "shared_gate"});
+
+  ops.inference_op(c10::str("packed_moe_gate_up(Tensor x, Tensor ids, ", PACKED_SCHEMA, ", ",
+                            NORM_ARGUMENTS, ", str activation='silu') -> Tensor"),
+                   packed_moe_gate_up<false>, packed_moe_gate_up<true>);
+  ops.inference_op(
+      c10::str("packed_moe_down(Tensor hidden, Tensor ids, Tensor weights, ", PACKED_SCHEMA,
+               ", Tensor? residual=None, Tensor? shared_hidden=None, Tensor? shared_codes=None,"
+               " Tensor? shared_scales=None, Tensor? shared_offsets=None,"
+               " Tensor? shared_factor=None, Tensor? shared_gate=None) -> Tensor"),
+      packed_moe_down<false>, packed_moe_down<true>);
+  const std::string products = c10::str("(Tensor x, Tensor ids, ", PACKED_SCHEMA, ") -> Tensor");
+  ops.op("packed_moe_products" + products, packed_moe_products<true>,
+         {with_packed({"ids"}), packed_products_gradient});
+  ops.backward_op("packed_moe_products_backward" + products, packed_moe_products<false>);
+  ops.autocast("packed_moe_gate_up", with_packed({"norm_weight"}));
+  ops.autocast("packed_moe_down",
+               with_packed({"weights", "residual", "shared_scales", "shared_offsets",
+                            "shared_factor", "shared_gate"}));
 }
 
 } // namespace metaltile

@@ -93,7 +93,8 @@ class Walk {
   // A new object can have the address of a dead one, which the weak reference then shows.
   void identify(PyObject* object) {
     add(object);
-    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(object))) references_.append(py::weakref(py::handle(object)));
+    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(object)))
+      references_.append(py::weakref(py::handle(object)));
   }
 
   // Its storage may die too, which a tape notices for itself.

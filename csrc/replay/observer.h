@@ -13,9 +13,9 @@ class Observer {
   explicit Observer(std::function<void(const at::RecordFunction&)> see)
       : see_(std::move(see)),
         outer_(std::exchange(innermost_, this)),
-        handle_(at::addThreadLocalCallback(at::RecordFunctionCallback(&start)
-                                               .needsInputs(true)
-                                               .scopes({at::RecordScope::FUNCTION}))) {}
+        handle_(
+            at::addThreadLocalCallback(at::RecordFunctionCallback(&start).needsInputs(true).scopes(
+                { at::RecordScope::FUNCTION }))) {}
   Observer(const Observer&) = delete;
   ~Observer() {
     at::removeCallback(handle_);

@@ -69,7 +69,8 @@ class Tape::Planner {
     const size_t first_scratch = slots_.size();
     for (size_t i = first; i < operands.size(); ++i) {
       for (at::TensorBase& buffer : operands[i].buffers)
-        if (buffer.defined()) buffer = slots_[slot_of(buffer, entry, first_scratch)].new_view(buffer);
+        if (buffer.defined())
+          buffer = slots_[slot_of(buffer, entry, first_scratch)].new_view(buffer);
     }
     for (size_t slot = first_scratch; slot < slots_.size(); ++slot) retire(slot);
     for (const Dispatch& launch : launches) append(launch);
@@ -103,7 +104,8 @@ class Tape::Planner {
     };
     const auto is_it = [&](const Entry::Result& output) { return output.slot == slot; };
     const auto found = std::find_if(vacant_.begin(), vacant_.end(), fits);
-    if (found == vacant_.end() || std::any_of(tape_.outputs_.begin(), tape_.outputs_.end(), is_it)) {
+    if (found == vacant_.end() ||
+        std::any_of(tape_.outputs_.begin(), tape_.outputs_.end(), is_it)) {
       homes_[slot] = fresh;
     } else {
       homes_[slot] = *found;

@@ -64,7 +64,8 @@ void TapeWriter::add(const std::function<std::vector<at::Tensor>()>& call, bool 
   const std::vector<at::Tensor> results = [&] {
     const Observer observer([&](const at::RecordFunction& op) {
       if (seen) return;
-      seen = Entry{*c10::Dispatcher::singleton().findOp(*op.operator_name()), torch::jit::Stack(op.inputs().begin(), op.inputs().end())};
+      seen = Entry{*c10::Dispatcher::singleton().findOp(*op.operator_name()),
+                   torch::jit::Stack(op.inputs().begin(), op.inputs().end())};
     });
     return call();
   }();
@@ -108,7 +109,8 @@ void TapeWriter::drop_unused(std::vector<bool> needed) {
     for (const Entry::Result& result : entry->results) matters = matters || needed[result.slot];
     if (!matters) continue;
     // Attention also returns its seed, on the CPU unless a graph is being captured.
-    std::erase_if(entry->results, [&](const Entry::Result& result) { return !needed[result.slot]; });
+    std::erase_if(entry->results,
+                  [&](const Entry::Result& result) { return !needed[result.slot]; });
     for (const size_t slot : entry->uses) needed[slot] = true;
     kept.push_back(std::move(*entry));
   }

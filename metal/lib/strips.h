@@ -34,61 +34,96 @@ INLINE Slot<P> run_at(uint column, uint width) {
   return {column, width, 1, 0, true, P::accesses, false};
 }
 
-// `multiply_strips` reads weights only through this, so another format of weights needs just its
-// own, which gives `as_run` of the numbers that it has unpacked.
-template <typename T>
-INLINE Run<T, WeightPack> load_weight_run(thread const WeightRows<T, LANE_ROWS>& rows,
-                                          int r,
-                                          Slot<WeightPack> s) {
-  return load_run(rows.at[r], s);
-}
-
 // A lane's rows of those from `first` on. From `end` on the last repeats, and the caller drops it.
 template <typename T>
 INLINE WeightRows<T, LANE_ROWS> strip_rows(
-    device const T* matrix, int64_t stride, uint first, uint end, uint tid) {
+    device const T* matrix, WeightLayout layout, uint first, uint end, uint tid) {
   WeightRows<T, LANE_ROWS> chosen;
   IN_TILE(r, LANE_ROWS) {
-    chosen.at[r] = matrix + min(first + strip_row(tid % SIMD_WIDTH, r), end - 1) * stride;
+    chosen.at[r] = matrix + min(first + strip_row(tid % SIMD_WIDTH, r), end - 1) * layout.row;
   }
   return chosen;
 }
 
-// A lane's operands in the S strips of one turn.
-template <typename T, int G, int S>
+// A lane's weights in the strips of one turn. A format of weights supplies this, `strip_rows` and
+// the four functions below: dense ones here, and packed ones in packed.h.
+template <typename Weights, typename T, int G>
+struct TurnWeights {
+  enum { strips = strips_in_turn(G) };
+  Run<T, WeightPack> runs[strips][LANE_ROWS];
+};
+
+template <typename T, int G>
+using DenseTurn = TurnWeights<WeightRows<T, LANE_ROWS>, T, G>;
+
+// Which of a turn's columns a strip has at `column`.
+template <typename T, int G>
+INLINE uint place_in_turn(thread const DenseTurn<T, G>&, int strip, uint column) {
+  return strip * STRIP_COLUMNS + column;
+}
+
+// Before the first turn.
+template <typename T, int G>
+INLINE void begin(thread DenseTurn<T, G>&, thread const WeightRows<T, LANE_ROWS>&) {}
+
+template <typename T, int G>
+INLINE void load_weights(thread DenseTurn<T, G>& turn,
+                         thread const WeightRows<T, LANE_ROWS>& rows,
+                         uint column,
+                         Team team) {
+  IN_TILE(r, LANE_ROWS)
+    EACH(s, strips_in_turn(G)) {
+      const uint own = place_in_turn(turn, s, weight_column(team.tid % SIMD_WIDTH));
+      turn.runs[s][r] = load_run(rows.at[r], run_at<WeightPack>(column + own, team.width));
+    }
+}
+
+// The lane's run of each of its rows. It is asked for the strips in order.
+template <typename T, int G>
+INLINE thread const Run<T, WeightPack>* strip_of(thread DenseTurn<T, G>& turn,
+                                                 thread const WeightRows<T, LANE_ROWS>&,
+                                                 int strip) {
+  return turn.runs[strip];
+}
+
+// A lane's operands in one turn.
+template <typename Weights, typename T, int G>
 struct Turn {
-  Run<T, WeightPack> weights[S][LANE_ROWS];
-  Run<T, TokenPack> tokens[S][G][LANE_TOKENS];
+  enum { strips = TurnWeights<Weights, T, G>::strips };
+  TurnWeights<Weights, T, G> weights;
+  Run<T, TokenPack> tokens[strips][G][LANE_TOKENS];
 };
 
 INLINE bool skips(int group, constant Vectors& p) {
   return SKIPS_EMPTY_GROUPS && uint(group * GROUP_TOKENS) >= p.count;
 }
 
-INLINE Slot<TokenPack> token_slot(uint column, int strip, Team team) {
-  const uint own = strip * STRIP_COLUMNS + token_column(team.tid % SIMD_WIDTH);
+template <typename Weights, typename T, int G>
+INLINE Slot<TokenPack> token_slot(thread const Turn<Weights, T, G>& turn,
+                                  uint column,
+                                  int strip,
+                                  Team team) {
+  const uint own = place_in_turn(turn.weights, strip, token_column(team.tid % SIMD_WIDTH));
   return run_at<TokenPack>(column + own, team.width);
 }
 
 // Past the last token it repeats, and the caller drops those results.
-template <typename T, int G, int S, typename Weights>
-INLINE void load_turn(thread Turn<T, G, S>& turn,
+template <typename Weights, typename T, int G>
+INLINE void load_turn(thread Turn<Weights, T, G>& turn,
                       uint column,
                       thread const Weights& rows,
                       device const T* x,
                       constant Vectors& p,
                       Team team) {
+  constexpr int S = Turn<Weights, T, G>::strips;
   const uint lane = team.tid % SIMD_WIDTH;
-  IN_TILE(r, LANE_ROWS)
-    EACH(s, S) {
-      const uint own = s * STRIP_COLUMNS + weight_column(lane);
-      turn.weights[s][r] = load_weight_run(rows, r, run_at<WeightPack>(column + own, team.width));
-    }
+  load_weights(turn.weights, rows, column, team);
   IN_TILE(g, G) {
     if (skips(g, p)) continue;
     IN_TILE(t, LANE_TOKENS) {
       const uint token = min(g * GROUP_TOKENS + strip_token(lane, t), p.count - 1);
-      EACH(s, S) turn.tokens[s][g][t] = load_run(x + token * p.stride, token_slot(column, s, team));
+      EACH(s, S)
+        turn.tokens[s][g][t] = load_run(x + token * p.stride, token_slot(turn, column, s, team));
     }
   }
 }
@@ -137,7 +172,7 @@ INLINE void multiply_strips(threadgroup float* scratch,
                             device const W* norm_weight,
                             constant Vectors& p,
                             Team team) {
-  constexpr int S = strips_in_turn(G);
+  constexpr int S = Turn<Weights, T, G>::strips;
   constexpr uint step = STRIP_SIMD_GROUPS * S * STRIP_COLUMNS;
   const uint lane = team.tid % SIMD_WIDTH, simd_group = team.tid / SIMD_WIDTH;
   const bool normalise = G == 1 && p.normalise;
@@ -148,22 +183,25 @@ INLINE void multiply_strips(threadgroup float* scratch,
   // A turn is loaded at the end of the one before. At its own start, NVIDIA's compiler would put
   // off some of the loads until others had been used.
   uint column = simd_group * S * STRIP_COLUMNS;
-  Turn<T, G, S> turn;
+  Turn<Weights, T, G> turn;
+  begin(turn.weights, rows);
   load_turn(turn, column, rows, x, p, team);
   StripSums sums[G] = {};
   while (column < team.width) {
     if (normalise) {
       TokenPack factors[S];
-      EACH(s, S) factors[s] = load_weight(norm_weight, token_slot(column, s, team), p.norm);
+      EACH(s, S) factors[s] = load_weight(norm_weight, token_slot(turn, column, s, team), p.norm);
       EACH(s, S)
         IN_TILE(t, LANE_TOKENS) {
           turn.tokens[s][0][t] = as_run<T>(as_pack(turn.tokens[s][0][t]) * scales[t] * factors[s]);
         }
     }
-    EACH(s, S)
+    EACH(s, S) {
+      thread const Run<T, WeightPack>* weights = strip_of(turn.weights, rows, s);
       IN_TILE(g, G) {
-        if (!skips(g, p)) add_strip(sums[g], turn.weights[s], turn.tokens[s][g]);
+        if (!skips(g, p)) add_strip(sums[g], weights, turn.tokens[s][g]);
       }
+    }
     column += step;
     if (column < team.width) load_turn(turn, column, rows, x, p, team);
   }

@@ -90,6 +90,8 @@ INLINE Slot<P> first_slot(Team team) {
 // EACH_MASKED_SLOT(s, team, P) gives every turn all of P's accesses, masked past the row's end. It
 // is for a kernel whose rounding depends on how many elements a turn has.
 //
+// EACH_SUM(r, count) is EACH over a team's sums, which a CPU unrolls only if they are few.
+//
 // takes_one_turn<P>(team) is true if EACH_SLOT is sure to turn at most once. A pack from one loop
 // is then still the right one in the next, and need not be loaded again.
 //
@@ -123,7 +125,11 @@ INLINE float across_lanes(float x, uint lanes) {
 // threadgroup must call it, and must pass another barrier before it uses `scratch` again.
 template <typename Op, int N>
 INLINE void each_across_team(thread float* x, Team team, threadgroup float* scratch) {
-  EACH(n, N) x[n] = across_lanes<Op>(x[n], team.size);
+  // All N take each step together, so that their shuffles do not wait for each other.
+  UNROLL for (uint distance = 1; distance < SIMD_WIDTH; distance *= 2) {
+    if (distance >= team.size) break;
+    EACH(n, N) x[n] = Op::combine(x[n], simd_shuffle_xor(x[n], ushort(distance)));
+  }
   if (team.size <= SIMD_WIDTH) return;
   if (team.tid % SIMD_WIDTH == 0) {
     EACH(n, N) scratch[team.tid / SIMD_WIDTH * N + n] = x[n];
@@ -172,13 +178,16 @@ INLINE float team_sum(LongSum sum, Team team, threadgroup float* scratch) {
 // The element type of a buffer of float, half or bfloat, whose `RowScalar` says which.
 typedef uchar AnyFloat;
 
-// A sum, not a switch: where absent loads are masked, this then has no branch to wait at.
-INLINE float row_scalar(device const AnyFloat* buffer, constant RowScalar& scalar, uint64_t row) {
-  const int64_t i = int64_t(row) * scalar.stride;
-  const uint kind = scalar.kind;
+// A sum, not a switch: where absent loads are masked, this then has no branch to wait at. It is
+// zero for SCALAR_ON_HOST.
+INLINE float load_any(device const AnyFloat* buffer, uint kind, int64_t i) {
   const float f = load_one(reinterpret_cast<device const float*>(buffer) + i, kind == SCALAR_FLOAT);
   const float h = load_one(reinterpret_cast<device const half*>(buffer) + i, kind == SCALAR_HALF);
   const float b =
       load_one(reinterpret_cast<device const bfloat*>(buffer) + i, kind == SCALAR_BFLOAT);
-  return f + h + b + scalar.host_value; // all but one are zero
+  return f + h + b; // all but one are zero
+}
+
+INLINE float row_scalar(device const AnyFloat* buffer, constant RowScalar& scalar, uint64_t row) {
+  return load_any(buffer, scalar.kind, int64_t(row) * scalar.stride) + scalar.host_value;
 }

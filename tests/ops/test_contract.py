@@ -25,7 +25,8 @@ def leaves_needing_gradients(entry, arguments):
 
 
 def as_half_of_a_chunk(tensor):
-    return torch.cat([tensor, tensor], -1).chunk(2, -1)[1] if tensor.is_floating_point() else tensor
+    has_rows = tensor.is_floating_point() and tensor.dim() > 0
+    return torch.cat([tensor, tensor], -1).chunk(2, -1)[1] if has_rows else tensor
 
 
 @each(ONE_LAUNCH)

@@ -10,6 +10,7 @@ from torch_metaltile.manifest.verify import verify
 
 from ..helpers import ENTRIES, combinations, typical
 from .test_linear_tiles import tiled_tokens
+from .test_packed import case_of_variant
 
 DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat": torch.bfloat16}
 
@@ -42,6 +43,8 @@ def needs_huge_table_on_mps(variant):
 
 def is_used_on(device, variant):
     """Which kernel of a linear layer takes a number of tokens depends on the device."""
+    if variant.name.startswith("packed_tiled_"):
+        return bool(tiled_tokens(device, DTYPES[variant.arguments[2]]))
     if variant.source.name != "linear":
         return device != "mps" or not needs_huge_table_on_mps(variant)
     at_a_time, dtype = variant.arguments[:2]
@@ -49,22 +52,34 @@ def is_used_on(device, variant):
     return bool(tiled) if variant.name.startswith("tiled_") else int(at_a_time) not in tiled
 
 
+def is_always_aligned(variant):
+    """Codes of an odd width are loaded a word at a time, and the result is a new tensor."""
+    return variant.name in ("unpack_Int1", "unpack_Int3", "unpack_Int5")
+
+
+def cases_in(family):
+    """The packed kernels are told most dtypes at run time, so one case for each is enough."""
+    if family.name == "packed":
+        return list(map(case_of_variant, family.variants))
+    return [case for entry in ENTRIES if entry.family == family.name for case in cases_of(entry)]
+
+
 @pytest.mark.parametrize("family", catalogue.sources, ids=lambda source: source.name)
 def test_every_variant_runs(family, device):
     with mt.record_launches() as launches:
-        for entry in ENTRIES:
-            for case in cases_of(entry) if entry.family == family.name else ():
-                verify(case, build(case, device))
-                if device != "cpu":
-                    verify(
-                        ragged(case), mapped(build(ragged(case), device), misaligned), misaligned
-                    )
+        for case in cases_in(family):
+            verify(case, build(case, device))
+            if device != "cpu":
+                verify(ragged(case), mapped(build(ragged(case), device), misaligned), misaligned)
     forms = [True] if device == "cpu" else [True, False]
     ran = {(launch.kernel, launch.aligned) for launch in launches}
     expected = [v for v in family.variants if is_used_on(device, v)]
     # No entry's op calls this one. It has no vector access, and test_sample.py runs it.
     expected = [v for v in expected if v.kernel.name != "append_token"]
-    assert {(v.name, aligned) for v in expected for aligned in forms} - ran == set()
+    wanted = {
+        (v.name, form) for v in expected for form in forms if form or not is_always_aligned(v)
+    }
+    assert wanted - ran == set()
 
 
 def test_a_listed_variant_comes_from_the_source_that_lists_it():

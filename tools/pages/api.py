@@ -19,11 +19,11 @@ promotion. [The manifest](../manifest.md#tolerance) gives the bound of each kind
 
 def _tensor(role: str, name: str, spec: TensorSpec) -> dict[str, str]:
     dtype = code(spec.dtype)
-    if role == "input" and spec.dtype.names:
+    if role == "input" and any(map(str.isupper, spec.dtype.names)):
         dtype += f": {', '.join(spec.dtypes)}"
     notes = [
         role,
-        "optional" * spec.optional,
+        f"given when {code(spec.when)}" if spec.when else "optional" * spec.optional,
         "written in place" * spec.written,
         f"{spec.count} tensors" if spec.count else "",
         "" if spec.gradient else "no gradient",

@@ -24,12 +24,18 @@ def dtype_of(case: Case, spec: TensorSpec) -> torch.dtype:
 def tensor_for(
     case: Case, spec: TensorSpec, device: str, generator: torch.Generator | None
 ) -> Tensor:
-    """Normal numbers, or uniform ones within the spec's `values`."""
+    """Normal numbers, or uniform ones within the spec's `values`; or random bits, for int32."""
     shape, dtype = case.shape(spec), dtype_of(case, spec)
     order = spec.order or list(range(len(shape)))
     stored = [shape[d] for d in order]
     if generator is None:
         data = torch.empty(stored, dtype=dtype, device=device)
+    elif dtype == torch.int32 and not spec.values:
+        source = generator.device
+        data = torch.randint(
+            -(2**31), 2**31, stored, generator=generator, device=source, dtype=dtype
+        )
+        data = data.to(device)
     else:
         data = torch.empty(stored, device=generator.device)
         if spec.values:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 FLOATS = ("bfloat16", "float16", "float32")
-DTYPES = (*FLOATS, "float64", "int32", "int64", "uint32", "bool")
+DTYPES = (*FLOATS, "float64", "int32", "int64", "uint32", "uint8", "bool")
 
 
 def promote(*dtypes: str) -> str:

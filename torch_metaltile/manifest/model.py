@@ -1,7 +1,7 @@
 """What a manifest entry holds. The loader fills these classes by their fields' names and types."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -28,6 +28,7 @@ class TensorSpec:
     dtype: Expression
     dtypes: list[str] = field(default_factory=lambda: list(FLOATS))
     optional: bool = False
+    when: Expression | None = None
     count: int | None = None
     values: list[Expression] | None = None
     order: list[int] | None = None
@@ -98,7 +99,8 @@ class Entry:
     @property
     def dtype_variables(self) -> dict[str, list[str]]:
         """Each name that stands for a dtype, with the dtypes that it may be."""
-        return {name: spec.dtypes for spec in self.inputs.values() for name in spec.dtype.names}
+        specs = self.inputs.values()
+        return {name: spec.dtypes for spec in specs for name in spec.dtype.names - {*self.params}}
 
     @property
     def written(self) -> list[str]:
@@ -157,14 +159,21 @@ class Case:
 
     @property
     def values(self) -> dict[str, Any]:
+        return self._values(self.inputs)
+
+    def _values(self, present: Container[str]) -> dict[str, Any]:
         entry = self.entry
         defaults = {name: parameter.default for name, parameter in entry.params.items()}
-        return {**defaults, **{name: name in self.inputs for name in entry.inputs}, **self.given}
+        return {**defaults, **{name: name in present for name in entry.inputs}, **self.given}
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        specs = self.entry.inputs.items()
-        return {name: spec for name, spec in specs if not spec.optional or name in self.present}
+        def is_given(name: str, spec: TensorSpec) -> bool:
+            if spec.when:
+                return bool(spec.when(self._values(self.present)))
+            return not spec.optional or name in self.present
+
+        return {name: spec for name, spec in self.entry.inputs.items() if is_given(name, spec)}
 
     def shape(self, spec: TensorSpec) -> tuple[int, ...]:
         """The tensor's shape in this case. A dimension whose expression gives None is left out."""

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from .._native import ops
 from . import as_dtype
-from .packed import dense
 from .packed_format import Packed
 
 __all__ = ["embedding_gather"]
@@ -21,9 +20,10 @@ def embedding_gather(
 ) -> Tensor:
     """Rows of a `[vocab, dim]` table, times `scale`, for int32, uint32 or int64 ids of any shape.
 
-    An id outside `[0, vocab)` gives a row of zeros and no gradient.
+    An id outside `[0, vocab)` gives a row of zeros and no gradient. The table may be a `Packed`.
     """
-    table = dense(table, torch.float32)
+    if isinstance(table, Packed):
+        return ops().packed_embedding_gather(ids, *table, out_dtype=out_dtype, scale=scale)
     return ops().embedding_gather(table, ids, out_dtype=out_dtype, scale=scale)
 
 

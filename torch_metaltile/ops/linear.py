@@ -1,20 +1,20 @@
 """Linear layers, fused with the norm before them and the activation or residual add after.
 
 Up to 8 tokens take one launch, and on most devices our kernels take up to 32 in 16 bits. More
-tokens, or a call that needs gradients, go through torch's matrix product and the separate ops.
+tokens, or a call that needs gradients, go through torch's matrix product and the separate ops. A
+weight may be a `Packed`, and the matrices of one call may differ in format.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
 from .._native import ops
 from . import product
-from .gate import gelu_mul_reference, silu_mul_reference
+from .gate import gelu_mul, gelu_mul_reference, silu_mul, silu_mul_reference
 from .norm import rms_norm_reference
-from .packed import dense
 from .packed_format import Packed
 
 __all__ = ["gated_linear", "linear", "multi_linear"]
@@ -25,6 +25,31 @@ MOST_TOKENS: int = torch.ops.metaltile_host.most_tokens()
 MOST_ROWS: int = torch.ops.metaltile_host.most_rows()
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+def format_of(weight: Tensor | Packed) -> tuple[object, ...] | None:
+    """Equal for the weights that one launch can take together, and None for dense ones."""
+    if not isinstance(weight, Packed):
+        return None
+    codes, scales, offsets, bits, kind, factor = weight
+    # The op refuses what is malformed, by name.
+    bits_each = (
+        32 * codes.shape[-1] // max(scales.shape[-1], 1) if codes.dim() and scales.dim() else 0
+    )
+    return bits, kind, bits_each, scales.dtype, offsets is None, factor is None
+
+
+def _fields(weights: Sequence[Packed]) -> tuple[object, ...]:
+    """Those of matrices with one format, with a list for each that is a tensor."""
+    first = weights[0]
+    return (
+        [weight.codes for weight in weights],
+        [weight.scales for weight in weights],
+        None if first.offsets is None else [weight.offsets for weight in weights],
+        first.bits,
+        first.kind,
+        None if first.factor is None else [weight.factor for weight in weights],
+    )
 
 
 def linear(
@@ -40,7 +65,8 @@ def linear(
     norm is a launch of its own. Any other call of more than 8 tokens goes through torch's matrix
     product.
     """
-    weight = dense(weight, x.dtype) if isinstance(weight, Packed) else weight
+    if isinstance(weight, Packed):
+        return ops().packed_linear(x, *weight, bias, residual)
     return ops().linear(x, weight, bias, residual)
 
 
@@ -58,15 +84,33 @@ def multi_linear(
     `h` is `x`, or with a `norm_weight` its `rms_norm`. The matrices may have different numbers of
     rows, as those of q, k and v do, and are neither copied nor joined. All have a bias, or none.
     """
-    if weights is None or isinstance(weights, Tensor | Packed):
+    if weights is None or isinstance(weights, (Tensor, Packed)):
         raise RuntimeError("multi_linear: weights must be a list of matrices, such as [weight]")
     listed = None if biases is None else list(biases)
     if listed and any(bias is None for bias in listed):
         if any(bias is not None for bias in listed):
             raise RuntimeError("multi_linear: biases must be all tensors or all None")
         listed = None
-    weights = [dense(w, x.dtype) if isinstance(w, Packed) else w for w in weights]
-    return ops().multi_linear(x, weights, listed, norm_weight, eps, weight_offset=weight_offset)
+    formats = [format_of(weight) for weight in weights]
+    if not any(formats):
+        return ops().multi_linear(
+            x, list(weights), listed, norm_weight, eps, weight_offset=weight_offset
+        )
+    if all(other == formats[0] for other in formats):
+        fields = _fields(cast(Sequence[Packed], weights))
+        return ops().packed_multi_linear(
+            x, *fields, listed, norm_weight, eps, weight_offset=weight_offset
+        )
+    if len(weights) > 3 or (listed is not None and len(listed) != len(weights)):
+        raise RuntimeError("multi_linear: there must be 1 to 3 weights, and as many biases or none")
+    results: dict[int, Tensor] = {}
+    for i, own in enumerate(formats):
+        if i not in results:
+            alike = [j for j, other in enumerate(formats) if other == own]
+            chosen = [weights[j] for j in alike], listed and [listed[j] for j in alike]
+            outputs = multi_linear(x, *chosen, norm_weight, eps, weight_offset=weight_offset)
+            results.update(zip(alike, outputs, strict=True))
+    return [results[i] for i in range(len(weights))]
 
 
 def gated_linear(
@@ -83,10 +127,26 @@ def gated_linear(
 
     `h` is `x`, or with a `norm_weight` its `rms_norm`.
     """
+    if format_of(gate_weight) != format_of(up_weight):
+        if activation not in ("silu", "gelu", "gelu_tanh"):
+            raise RuntimeError(f"gated_linear: there is no activation called {activation!r}")
+        gate, up = multi_linear(
+            x, [gate_weight, up_weight], None, norm_weight, eps, weight_offset=weight_offset
+        )
+        if gate.shape != up.shape:
+            raise RuntimeError("gated_linear: up_weight must have the shape of gate_weight")
+        if activation == "silu":
+            return silu_mul(gate, up)
+        return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh")
+    if isinstance(gate_weight, Packed) and isinstance(up_weight, Packed):
+        fields = _fields([gate_weight, up_weight])
+        return ops().packed_gated_linear(
+            x, *fields, norm_weight, eps, weight_offset=weight_offset, activation=activation
+        )
     return ops().gated_linear(
         x,
-        dense(gate_weight, x.dtype) if isinstance(gate_weight, Packed) else gate_weight,
-        dense(up_weight, x.dtype) if isinstance(up_weight, Packed) else up_weight,
+        gate_weight,
+        up_weight,
         norm_weight,
         eps,
         weight_offset=weight_offset,

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._native import ops
 from . import as_dtype, product
-from .packed import dense
 from .packed_format import Packed
 
 __all__ = ["cross_entropy", "linear_cross_entropy"]
@@ -41,9 +40,12 @@ def linear_cross_entropy(
     """`cross_entropy(hidden @ weight.T, target)`, never holding all the logits.
 
     It takes an eighth of the logits' memory, but holds no more than 2^26 logits and no fewer than
-    2^16. The backward pass computes them again, up to 2^24 at a time.
+    2^16. The backward pass computes them again, up to 2^24 at a time. `weight` may be a `Packed`.
     """
-    weight = dense(weight, hidden.dtype) if isinstance(weight, Packed) else weight
+    if isinstance(weight, Packed):
+        return ops().packed_linear_cross_entropy(
+            hidden, target, *weight, ignore_index=ignore_index, reduction=reduction
+        )
     return ops().linear_cross_entropy(
         hidden, weight, target, ignore_index=ignore_index, reduction=reduction
     )

@@ -1,7 +1,7 @@
 """Mixtures of experts.
 
 `moe_route`, `moe_gate_up` and `moe_down` are one decode step, with no synchronisation and no copy
-of the experts' weights.
+of the experts' weights, which may be a `Packed`.
 """
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._native import ops
 from . import as_dtype, product
-from .linear import Activation, gated_reference, normed_reference
-from .packed import dense
+from .fma import sigmoid_scalar_fma
+from .linear import Activation, format_of, gated_reference, linear, normed_reference
 from .packed_format import Packed
 
 __all__ = ["moe_combine", "moe_down", "moe_gate_up", "moe_route"]
@@ -44,7 +44,10 @@ def moe_gate_up(
     `gate_up` is `[E, 2 F, H]`, with each expert's gate above its up. An id outside the
     experts gives zeros. Each token reads its experts anew, so this is for a few tokens.
     """
-    gate_up = dense(gate_up, x.dtype) if isinstance(gate_up, Packed) else gate_up
+    if isinstance(gate_up, Packed):
+        return ops().packed_moe_gate_up(
+            x, ids, *gate_up, norm_weight, eps, weight_offset=weight_offset, activation=activation
+        )
     return ops().moe_gate_up(
         x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation
     )
@@ -65,9 +68,21 @@ def moe_down(
     A shared expert adds `sigmoid(shared_gate) * (shared_hidden @ shared_down.T)`; without
     `shared_gate` it is added whole. An id outside the experts adds nothing.
     """
-    down = dense(down, hidden.dtype) if isinstance(down, Packed) else down
-    if isinstance(shared_down, Packed):
-        shared_down = dense(shared_down, hidden.dtype)
+    if shared_down is not None and format_of(shared_down) != format_of(down):
+        if shared_hidden is None:
+            raise RuntimeError("moe_down: shared_hidden and shared_down must be given together")
+        routed = moe_down(hidden, down, ids, weights, residual)
+        if shared_gate is None:
+            return linear(shared_hidden, shared_down, None, routed)
+        shared = linear(shared_hidden, shared_down)
+        return sigmoid_scalar_fma(shared_gate, shared, routed).to(routed.dtype)
+    if isinstance(down, Packed):
+        parts: tuple[Tensor | None, ...] = (None,) * 4
+        if isinstance(shared_down, Packed):
+            parts = shared_down.codes, shared_down.scales, shared_down.offsets, shared_down.factor
+        return ops().packed_moe_down(
+            hidden, ids, weights, *down, residual, shared_hidden, *parts, shared_gate
+        )
     return ops().moe_down(
         hidden, down, ids, weights, residual, shared_hidden, shared_down, shared_gate
     )

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "backends/backend.h"
+#include "params/runs.h"
 
 namespace metaltile::cpu {
 namespace {
@@ -144,7 +145,9 @@ class CpuBackend : public Backend {
             .resident_groups = 32,
             .tile_rows = 2 * floats_in_a_register,
             .key_tile_size = 1,
-            .least_tiled_tokens = 7};
+            .least_tiled_tokens = 7,
+            .packed_rows = CPU_PACKED_ROWS,
+            .run_codes = CPU_RUN_CODES};
   }
 
   void prepare(const Variant& variant, bool, c10::Device) override { entry_of(variant); }
@@ -160,7 +163,8 @@ class CpuBackend : public Backend {
     c10::SmallVector<Job, 1> jobs;
     jobs.reserve(dispatches.size());
     for (const Dispatch& dispatch : dispatches)
-      if (const CpuEntry entry = entry_of(dispatch.variant)) jobs.emplace_back(dispatch, entry, &report);
+      if (const CpuEntry entry = entry_of(dispatch.variant))
+        jobs.emplace_back(dispatch, entry, &report);
     TORCH_CHECK(share_out(jobs), dispatches[0].variant.name, ": torch's threads could not run it");
     const std::optional<std::string> message = take_message(report);
     TORCH_CHECK(!message, *message);

@@ -7,6 +7,7 @@
 
 #include "backends/backend.h"
 #include "layout.h"
+#include "params/runs.h"
 
 namespace metaltile::cuda {
 namespace {
@@ -195,7 +196,10 @@ class CudaBackend : public Backend {
             .tile_rows = 16,
             .key_tile_size = 2,
             .least_tiled_tokens = gpu(device).capability >= 80 ? 3 : UINT32_MAX,
-            .strip_threads = MAX_THREADS};
+            .strip_threads = MAX_THREADS,
+            .packed_rows = CUDA_PACKED_ROWS,
+            .run_codes = CUDA_RUN_CODES,
+            .packed_threads = CUDA_PACKED_THREADS * gpu(device).multiprocessors};
   }
 
   void prepare(const Variant& variant, bool aligned, c10::Device device) override {

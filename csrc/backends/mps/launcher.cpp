@@ -4,6 +4,7 @@
 #include "backends/backend.h"
 #include "backends/mps/bridge.h"
 #include "layout.h"
+#include "params/runs.h"
 
 namespace metaltile::mps {
 namespace {
@@ -49,7 +50,10 @@ class MpsBackend : public Backend {
             .simd_group_matvec = true,
             .slice_work = WORK_IN_A_COMMIT,
             .least_tiled_tokens = 6,
-            .strip_threads = SMALL_TILE_GROUP};
+            .strip_threads = SMALL_TILE_GROUP,
+            .packed_rows = MPS_PACKED_ROWS,
+            .run_codes = MPS_RUN_CODES,
+            .packed_threads = 512 * SIMD_WIDTH};
   }
 
   // The storage's pointer is a Metal buffer object, which names the memory but is not its address.

@@ -45,12 +45,16 @@ void Call::indices(std::string_view argument, const Tensor& tensor) {
 }
 
 void Call::shape(std::string_view argument, const Tensor& tensor, c10::SymIntArrayRef sizes) const {
-  if (!tensor.defined()) return;
-  bool same = tensor.dim() == int64_t(sizes.size());
+  if (tensor.defined()) shape(argument, tensor.sym_sizes(), sizes);
+}
+
+void Call::shape(std::string_view argument, c10::SymIntArrayRef given,
+                 c10::SymIntArrayRef sizes) const {
+  bool same = given.size() == sizes.size();
   for (size_t i = 0; same && i < sizes.size(); ++i) {
-    same = tensor.sym_sizes()[i].sym_eq(sizes[i]).expect_true(__FILE__, __LINE__);
+    same = given[i].sym_eq(sizes[i]).expect_true(__FILE__, __LINE__);
   }
-  REQUIRE(*this, same, argument, " must have shape ", sizes, ", but has ", tensor.sym_sizes());
+  REQUIRE(*this, same, argument, " must have shape ", sizes, ", but has ", given);
 }
 
 void Call::dims(std::string_view argument, const Tensor& tensor, int64_t dims,

@@ -35,6 +35,7 @@ class Call {
             ScalarType dtype);
   void indices(std::string_view argument, const Tensor& tensor);
   void shape(std::string_view argument, const Tensor& tensor, c10::SymIntArrayRef shape) const;
+  void shape(std::string_view argument, c10::SymIntArrayRef given, c10::SymIntArrayRef shape) const;
 
   void dims(std::string_view argument, const Tensor& tensor, int64_t dims,
             const char* meaning) const;

@@ -13,10 +13,6 @@ constexpr uint64_t GROUP_THREADS = 128;
 // What one CPU thread takes of a row at a time.
 constexpr uint64_t SERIAL_PIECE = 8192;
 
-ScalarType dtype_of(char letter) {
-  return letter == 'f' ? at::kFloat : letter == 'h' ? at::kHalf : at::kBFloat16;
-}
-
 Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
   uint64_t count = matrix.rows, width = matrix.width;
   uint64_t size = 1, in_group = 1, piece = SERIAL_PIECE;
@@ -126,7 +122,7 @@ Operand Launch::add_rows(const Tensor& tensor, const Matrix& matrix) {
   }
 
   const char letter = variant_.buffers[buffers_.size()];
-  const ScalarType dtype = dtype_of(std::tolower(letter));
+  const ScalarType dtype = next_dtype(tensor);
   std::optional<int64_t> stride = matrix.row_stride(tensor);
   if (stride && tensor.scalar_type() == dtype) {
     elements(tensor);
@@ -148,7 +144,7 @@ std::array<int64_t, 3> Launch::add_strided(const Tensor& given) {
     elements(given);
     return strides;
   }
-  const ScalarType dtype = dtype_of(std::tolower(variant_.buffers[buffers_.size()]));
+  const ScalarType dtype = next_dtype(given);
   const bool usable =
       given.scalar_type() == dtype && (given.size(-1) <= 1 || given.stride(-1) == 1);
   TORCH_INTERNAL_ASSERT(usable || std::islower(variant_.buffers[buffers_.size()]));
@@ -164,14 +160,28 @@ Launch& Launch::starts_at(int64_t column) {
   return *this;
 }
 
-// Notes whether vector accesses to the last buffer are aligned. `offsets` is the bitwise or of its
-// strides and its width: a power of two divides that only if it divides each of them.
+// The dtype in which the variant takes its next buffer. One that is typed at run time takes any.
+ScalarType Launch::next_dtype(const Tensor& given) const {
+  switch (std::tolower(variant_.buffers[buffers_.size()])) {
+    case 'f': return at::kFloat;
+    case 'h': return at::kHalf;
+    case 'b': return at::kBFloat16;
+    default: return given.scalar_type();
+  }
+}
+
 void Launch::note_access(uint64_t offsets) {
   // A kernel's pack is never longer than that of its narrowest type.
   const uint64_t size = buffers_.back().element_size();
   const uint64_t pack = size == 2 ? traits_.pack_elements_16 : traits_.pack_elements_32;
   longest_pack_ = std::max(longest_pack_, pack);
-  aligned_ = aligned_ && (backend_.place(buffers_.back()).offset / size | offsets) % pack == 0;
+  read_in_packs(pack, offsets);
+}
+
+Launch& Launch::read_in_packs(uint64_t pack, uint64_t offsets) {
+  const uint64_t start = backend_.place(buffers_.back()).offset / buffers_.back().element_size();
+  aligned_ = aligned_ && (start | offsets) % pack == 0;
+  return *this;
 }
 
 Launch& Launch::elements(const Tensor& tensor) {
@@ -184,7 +194,7 @@ Operand Launch::element_rows(const Tensor& tensor) {
     elements(tensor);
     return {ABSENT};
   }
-  const ScalarType dtype = dtype_of(variant_.buffers[buffers_.size()]);
+  const ScalarType dtype = next_dtype(tensor);
   const std::optional<int64_t> stride =
       Matrix::by_last_dimension(tensor.sizes()).row_stride(tensor);
   const bool usable = stride && tensor.scalar_type() == dtype;

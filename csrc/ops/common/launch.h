@@ -99,6 +99,9 @@ class Launch {
   Launch& starts_at(int64_t column);
   // A buffer that the kernel reads or writes an element at a time, as it is.
   Launch& elements(const Tensor& tensor);
+  // Says that the aligned form reads the last buffer `pack` elements at a time. `offsets` is the
+  // bitwise or of its strides and its width: a power of two divides that only if it divides each.
+  Launch& read_in_packs(uint64_t pack, uint64_t offsets);
   // The buffer through which the kernel makes the call raise. See metal/lib/report.h.
   Launch& report() { return elements(Tensor()); }
   // Rows that the kernel reads an element at a time, so that their alignment does not matter.
@@ -137,6 +140,7 @@ class Launch {
  private:
   Operand add_rows(const Tensor& tensor, const Matrix& matrix);
   std::array<int64_t, 3> add_strided(const Tensor& tensor);
+  ScalarType next_dtype(const Tensor& given) const;
   void note_access(uint64_t offsets);
   void run(const void* params, size_t size);
   void submit(const void* params, size_t size, uint64_t groups, uint32_t threads, uint64_t work);

@@ -3,9 +3,12 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
 
+#include <bit>
+
 #include "ops/common/autograd.h"
 #include "ops/common/launch.h"
 #include "ops/common/norm.h"
+#include "ops/common/weight.h"
 #include "params/linear.h"
 
 namespace metaltile {
@@ -25,9 +28,9 @@ struct NormedInput {
     options = norm_options(call, x, "norm_weight", weight, eps, weight_offset, "once");
   }
 
-  void check_matrix(Call& call, std::string_view name, const Tensor& matrix) const {
-    call.dims(name, matrix, 2, "[outputs, width]");
-    call.data(name, matrix, {matrix.sym_size(0), x.sym_size(-1)}, x.scalar_type());
+  void check_matrix(Call& call, std::string_view name, const Weight& matrix) const {
+    matrix.check_dims(call, name, 2, "[outputs, width]");
+    matrix.check(call, name, {matrix.sym_size(0), x.sym_size(-1)}, x.scalar_type());
   }
 
   int64_t tokens() const { return c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)); }
@@ -56,27 +59,51 @@ struct NormedInput {
   NormOptions options;
 };
 
-// The teams for `blocks` blocks of TEAM_ROWS rows of weights, for each of `tokens` tokens.
-inline Teams matvec_teams(c10::Device device, int64_t blocks, int64_t width, int64_t tokens = 1) {
-  const Traits traits = backend_of(device).traits(device);
-  Teams teams = Teams::on_whole_rows(MATVEC_ELEMENTS);
+inline Traits traits_of(const Tensor& x) {
+  return backend_of(x.device()).traits(x.device());
+}
+
+// The rows of a weight that a team multiplies x by.
+inline int64_t team_rows(const Tensor& x, const Weight& weight) {
+  return weight.is_packed() ? traits_of(x).packed_rows : TEAM_ROWS;
+}
+
+// The teams for `blocks` blocks of `team_rows` rows of a weight, for each of `tokens` tokens.
+inline Teams matvec_teams(const Tensor& x, const Weight& weight, int64_t blocks,
+                          int64_t tokens = 1) {
+  const Traits traits = traits_of(x);
+  Teams teams = Teams::on_whole_rows(weight.is_packed() ? traits.run_codes : MATVEC_ELEMENTS);
   teams.exactly = true;
-  if (traits.simd_group_matvec) {
+  if (weight.is_packed()) {
+    // A small team takes more turns for the same cost of starting and of summing.
+    teams.most_threads =
+        std::clamp<uint64_t>(std::bit_floor<uint64_t>(traits.packed_threads / blocks),
+                             traits.simd_width, PACKED_TEAM_THREADS);
+  } else if (traits.simd_group_matvec) {
     // One SIMD group needs no barrier. Several share a row only if the blocks cannot fill the GPU.
     if (blocks >= traits.resident_groups) teams.most_threads = traits.simd_width;
-  } else if (width > MAX_THREADS * MATVEC_ELEMENTS && blocks * tokens >= 512) {
+  } else if (x.size(-1) > MAX_THREADS * MATVEC_ELEMENTS && blocks * tokens >= 512) {
     // Small teams all fit on the GPU at once. Large ones would run in waves, the last half empty.
     teams.most_threads = 64;
   }
   return teams;
 }
 
-inline Launch matvec_launch(const Call& call, const Variant& kernel, c10::Device device,
-                            int64_t blocks, int64_t width, Teams teams) {
-  REQUIRE(call, blocks * TEAM_ROWS <= INT32_MAX, "the result must have under 2^30 elements");
-  Launch launch(kernel, device, Matrix({blocks, width}, 1), teams);
-  launch.costs(TEAM_ROWS);
+inline Launch matvec_launch(const Call& call, const Variant& kernel, const Tensor& x,
+                            const Weight& weight, int64_t blocks, Teams teams) {
+  const int64_t rows = team_rows(x, weight);
+  REQUIRE(call, blocks * rows <= INT32_MAX, "the result must have under 2^30 elements");
+  Launch launch(kernel, x.device(), Matrix({blocks, x.size(-1)}, 1), teams);
+  launch.costs(rows);
   return launch;
+}
+
+inline Types types_of(const Weight& weight, const Tensor& x, const Tensor& norm_weight,
+                      const Tensor& residual, ScalarType y) {
+  const auto kind = [&](const Tensor& t) {
+    return scalar_kind((t.defined() ? t : x).scalar_type());
+  };
+  return {weight.packing(), kind(x), kind(norm_weight), kind(residual), scalar_kind(y)};
 }
 
 inline uint32_t activation_of(const Call& call, std::string_view activation) {

@@ -8,6 +8,9 @@
   if (const auto s##_prefetch = hint; true) \
   EACH_SLOT_IN_PASSES(s, team, P, 2, (s.whole ? s##_prefetch(s) : void()))
 
+// The few rows of a dense product are in registers, and the many of a packed one in the cache.
+#define EACH_SUM(r, count) _Pragma("GCC unroll 5") for (int r = 0; r < int(count); ++r)
+
 // A row is read again from the cache: there are too few registers to keep it.
 template <typename P>
 INLINE bool takes_one_turn(Team) {

@@ -5,6 +5,7 @@
 
 #define EACH_SLOT(s, team, P) EACH_MASKED_SLOT(s, team, P)
 #define EACH_SLOT_WITH(s, team, P, hint) EACH_SLOT(s, team, P)
+#define EACH_SUM(r, count) EACH(r, count)
 
 template <typename P>
 INLINE bool takes_one_turn(Team team) {

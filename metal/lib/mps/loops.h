@@ -6,6 +6,7 @@
 // Packs of four accesses have a pass of two as well, so that such a row too stays in registers.
 #define EACH_SLOT(s, team, P) EACH_SLOT_IN_PASSES(s, team, P, (P::accesses > 2 ? 3 : 2), void())
 #define EACH_SLOT_WITH(s, team, P, hint) EACH_SLOT(s, team, P)
+#define EACH_SUM(r, count) EACH(r, count)
 
 template <typename P>
 INLINE bool takes_one_turn(Team team) {

@@ -1,10 +1,14 @@
 #pragma once
 #include "params/norm.h"
+#include "params/weights.h"
 
-// A team takes this many rows of weights at once, which share its loads of the input.
+// A team takes this many rows of dense weights at once, which share its loads of the input.
 #define TEAM_ROWS 4
 // Elements of each row for a thread, where a team's size follows from the width.
 #define MATVEC_ELEMENTS 32
+// The largest team on packed weights. NVIDIA's compiler keeps to the registers that let three
+// threadgroups share a multiprocessor only if they are this small.
+#define PACKED_TEAM_THREADS 128
 // Up to this many tokens take one launch, with their norm.
 #define MOST_TOKENS 8
 // More tokens than this go to torch's matrix product on every device.
@@ -28,8 +32,17 @@ struct Vectors {
   NormOptions norm;
 };
 
+// What the packed kernels are told at run time, and the dense ones by their template arguments.
+struct Types {
+  Packing packing;
+  uint32_t x; // a ScalarKind, as are the next three
+  uint32_t norm_weight;
+  uint32_t residual;
+  uint32_t y;
+};
+
 struct WeightMatrix {
-  int64_t stride;
+  WeightLayout layout;
   uint32_t rows;
   uint32_t first_block; // counted over all the matrices
   uint32_t has_bias;
@@ -41,6 +54,7 @@ struct LinearParams {
   Vectors x;
   WeightMatrix matrices[MOST_MATRICES];
   Operand residual;
+  Types types;
   uint32_t block_rows;
   uint32_t unused;
 };
@@ -48,8 +62,9 @@ struct LinearParams {
 struct GatedLinearParams {
   Rows blocks; // one for every `block_rows` rows of both gate and up
   Vectors x;
-  Operand gate;
-  Operand up;
+  WeightLayout gate;
+  WeightLayout up;
+  Types types;
   uint32_t rows;
   uint32_t activation;
   uint32_t block_rows;

@@ -14,6 +14,7 @@ struct RowLossesParams {
   Rows rows;
   Operand logits;
   Classes classes;
+  int64_t first_column; // the class of these logits' first column
 };
 
 struct TotalLossParams {

@@ -8,12 +8,6 @@ struct ChoiceStrides {
   int64_t choice;
 };
 
-// The strides of the experts' matrices, [experts, rows, width].
-struct ExpertStrides {
-  int64_t expert;
-  int64_t row;
-};
-
 // The routing weight of each choice.
 struct Choices {
   RowScalar weights; // with stride 1, so that `strides` can give the index
@@ -37,17 +31,18 @@ struct RouteParams {
 };
 
 struct Experts {
-  ExpertStrides strides;
+  WeightLayout layout;
   uint32_t count;
   uint32_t rows;   // outputs of one expert
   uint32_t blocks; // teams that share those outputs
-  uint32_t unused;
+  uint32_t id_bytes;
 };
 
 struct GateUpParams {
   Rows blocks;
   Vectors x;
   Experts experts;
+  Types types;
   uint32_t choices; // k
   uint32_t activation;
 };
@@ -60,8 +55,9 @@ struct DownParams {
   ChoiceStrides hidden;
   RowScalar shared_gate;
   Operand shared_hidden;
-  Operand shared_down;
+  WeightLayout shared_down;
   Operand residual;
+  Types types;
   uint32_t shared_width; // 0 without a shared expert
   uint32_t shared_is_gated;
   uint32_t expert_threads_log2; // of a team, those that work on one expert

@@ -1,0 +1,52 @@
+// Buffers whose element type is given at run time. The packed kernels take their activations so:
+// they read few of them beside the weights, and have many formats to be compiled for.
+#pragma once
+#include "team.h"
+
+// A pointer to float, half or bfloat.
+template <typename Pointer>
+struct Typed {
+  Pointer bytes;
+  uint kind; // a ScalarKind
+};
+
+typedef Typed<device const AnyFloat*> Floats;
+typedef Typed<device AnyFloat*> Results;
+
+template <typename Pointer>
+INLINE Typed<Pointer> operator+(Typed<Pointer> p, int64_t elements) {
+  p.bytes += elements * (p.kind == SCALAR_FLOAT ? 4 : 2);
+  return p;
+}
+
+// Runs `statement` with `at` as the pointer of the true type.
+#define AS_TYPED(at, qualifier, p, statement)                            \
+  if (p.kind == SCALAR_BFLOAT) {                                         \
+    qualifier bfloat* at = reinterpret_cast<qualifier bfloat*>(p.bytes); \
+    statement;                                                           \
+  } else if (p.kind == SCALAR_HALF) {                                    \
+    qualifier half* at = reinterpret_cast<qualifier half*>(p.bytes);     \
+    statement;                                                           \
+  } else {                                                               \
+    qualifier float* at = reinterpret_cast<qualifier float*>(p.bytes);   \
+    statement;                                                           \
+  }
+
+INLINE float load_one(Floats p, bool present) {
+  return load_any(p.bytes, present ? p.kind : uint(SCALAR_ON_HOST), 0);
+}
+
+INLINE void store_one(Results p, float x) {
+  AS_TYPED(at, device, p, store_one(at, x))
+}
+
+// Ids of 4 or 8 bytes.
+struct Ids {
+  device const int* words;
+  uint bytes;
+};
+
+INLINE int64_t id_at(Ids ids, uint64_t i) {
+  return ids.bytes == 8 ? reinterpret_cast<device const int64_t*>(ids.words)[i]
+                        : int64_t(ids.words[i]);
+}
