@@ -56,7 +56,7 @@ def figures(model: Any, dense: Any, windows: Tensor, dense_hidden: list[Tensor])
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.rounding", description=__doc__)
-    parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 6, 8])
+    parser.add_argument("--bits", type=int, nargs="+", default=[4, 6, 8])
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each")
     given = parser.parse_args()
     dense = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

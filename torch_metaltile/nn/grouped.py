@@ -43,7 +43,7 @@ def _in_slices(
 
     count, height, width = packed.shape
     step = max(SLICE // (height * width), 1)
-    if step >= count or torch.compiler.is_compiling():
+    if step >= count:
         return times(rows, packed, ends)
     result = rows.new_zeros(len(rows), height if transposed else width)
     bounds = [0, *ends.tolist()]

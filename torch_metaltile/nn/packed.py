@@ -351,7 +351,9 @@ def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
     ):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
-    if (result := _while_packed(func, name, args, kwargs)) is not None:
+    # While torch.compile finds a graph's shapes, it can take only ordinary tensors for results.
+    is_traced = TracingContext.try_get() is not None
+    if not is_traced and (result := _while_packed(func, name, args, kwargs)) is not None:
         return result
     if args and type(args[0]) is PackedWeight:
         answer = _as_parameter(func, name, args[0], args[1:], kwargs)
@@ -361,6 +363,9 @@ def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
         raise RuntimeError(_READ_ONLY)
     elif name == "data":
         return args[0]
+    if is_traced:
+        args, kwargs = tree_map_only(_Unpacking, lambda each: each.dequantize(), (args, kwargs))
+        return func(*args, **kwargs)
     return _on_copies(func, args, kwargs)
 
 
