@@ -31,7 +31,11 @@ INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "aarch64": {"NEON": ("-march=armv8-a", "-O2", "-DREAL_WIDTH=4")},
     "arm64": {"NEON": ("-O2", "-DREAL_WIDTH=4")},
 }
-FLAGS = ("-std=c++20", "-fPIC", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno")
+# GCC takes some intrinsics to throw, and would then need the C++ library, which is not linked.
+FLAGS = (
+    *("-std=c++20", "-fPIC", "-fno-exceptions"),
+    *("-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"),
+)
 QUIET = ("-Wno-attributes", "-Wno-psabi")
 LINK = {"Darwin": ("-dynamiclib", *toolchain.MAC_FLAGS), "Linux": ("-shared", "-nostdlib")}
 

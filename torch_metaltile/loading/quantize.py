@@ -13,7 +13,7 @@ from ..patching import Report, patch
 from .packing import pack, require_options, why_not_packable
 
 _EXPERTS = ("gate_up_proj", "down_proj")
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 @dataclass(repr=False)
@@ -47,7 +47,7 @@ def _why_dense(name: str, module: nn.Module, weight: Tensor, group_size: int) ->
     *path, own_name = name.split(".")
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         return f"it is a {type(weight).__name__} of {weight.dtype}"
-    if path and path[-1] in _ROUTERS:
+    if path and path[-1] in ROUTERS:
         return "it is a router, which is small, and whose rounding would change the experts chosen"
     is_layer = isinstance(module, nn.Linear | nn.Embedding) and own_name == "weight"
     is_experts = own_name in _EXPERTS and weight.dim() == 3

@@ -12,7 +12,7 @@ from ..ops.packed_format import Packed
 from .arrange import concatenate
 from .checkpoint import Recipe, Stored, Weight
 from .packing import pack, why_not_packable
-from .quantize import _ROUTERS
+from .quantize import ROUTERS
 
 Progress = Callable[[int, int], object]
 # The most weights of a dense tensor that are converted, or on the device, at once.
@@ -59,7 +59,7 @@ class Reading:
         return weight
 
     def _packed(self, name: str, weight: Tensor, bits: int) -> Weight:
-        if name.rpartition(".")[2] in _ROUTERS:
+        if name.rpartition(".")[2] in ROUTERS:
             return weight
         pieces: list[Weight] = []
         for rows in weight.flatten(0, -2).split(max(1, _SLICE // weight.shape[-1])):

@@ -129,8 +129,14 @@ def check_gradients(
 def verify(case: Case, arguments: Arguments, lay_out: Layout = Tensor.detach) -> None:
     """Checks outputs, inputs and gradients. `lay_out` moves incoming gradients in memory."""
     before = _copy_to(arguments, "cpu", wide=False)
-    check_outputs(case, before, invoke(case.entry.wrapper, arguments), after=arguments)
+    outputs = invoke(case.entry.wrapper, arguments)
+    _check_unchanged(case, before, arguments)
+    check_outputs(case, before, outputs, after=arguments)
     check_gradients(case, arguments, lay_out=lay_out)
+    _check_unchanged(case, before, arguments)
+
+
+def _check_unchanged(case: Case, before: Arguments, arguments: Arguments) -> None:
     for name, original in before.items():
         if name in case.entry.written:
             continue

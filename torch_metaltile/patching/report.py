@@ -62,6 +62,8 @@ class Report:
         self._patched: list[tuple[weakref.ref[nn.Module], Patch, list[Subject]]] = []
         # How many modules of each class, by name and origin, stay as they were.
         self.left: Counter[tuple[str, str]] = Counter()
+        # What `mt.load` could not keep as small as it was stored.
+        self._loading: str = getattr(model, "load_report", "")
         self._generators: list[tuple[str, Ledger]] = []
         for module in model.modules():
             cls = type(module)
@@ -104,7 +106,7 @@ class Report:
             f"{count} x {name}: left as it was, since this class from {origin} is not known"
             for (name, origin), count in self.left.items()
         ]
-        return "\n".join(lines)
+        return "\n".join(lines + self._loading.splitlines())
 
 
 def _refusal(module: nn.Module, route: Route[Block]) -> str | None:
