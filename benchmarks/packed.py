@@ -90,8 +90,12 @@ def in_turn(rival: Rival, device: str, least_bytes: int) -> tuple[Callable[[], o
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call_each()
-    # A graph does not keep its inputs alive.
-    return lambda: (graph.replay(), copies), count
+
+    def replay() -> object:
+        graph.replay()
+        return copies  # which the graph does not keep alive
+
+    return replay, count
 
 
 class Row(NamedTuple):

@@ -43,6 +43,8 @@ multi_linear:
   like: linear
   dims:
     N: {edges: [1, 0, 2, 4, 5, 8, 9]}
+    O: {}
+    H: {}
   inputs:
     weight: null
     bias: null
