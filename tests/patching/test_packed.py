@@ -36,14 +36,15 @@ def test_generate_replays_on_the_packed_kernels(family, device):
     for half in "residual of attention", "feed-forward block and residual", "language-model head":
         assert f"{half}\n    {ours.device} float32, 4-bit affine, 2 tokens: in use" in report
     prompt = tokens(device, 1, 1)
-    assert "unpack" not in ours_in(lambda: ours.generate(prompt, max_new_tokens=3))
+    # That kernel looks up each token's embedding, and must unpack nothing else.
+    assert ours_in(lambda: ours.generate(prompt, max_new_tokens=3)).count("unpack") == 3
 
 
 @no_failed_trials
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen3_5_moe"])
 def test_gradients_pass_through_and_nothing_unpacked_is_saved(family, device):
     stock, ours = packed_pair(family, device)
-    ids = tokens(device, 2, 21)
+    ids = tokens(device, 3, 14)  # so that no activation has the shape of a weight
     expected = train_step(stock, ids)
     with saved_for_backward() as saved:
         got = ours.train()(input_ids=ids, labels=ids)
