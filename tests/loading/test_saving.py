@@ -71,6 +71,49 @@ def test_mlx_lm_gives_the_same_logits(family, tmp_path):
     assert again.rope_parameters == model.config.rope_parameters == stock.config.rope_parameters
 
 
+def test_a_gemma_with_a_vision_tower_loads_here_and_in_mlx_lm(tmp_path):
+    mx, utils = pytest.importorskip("mlx.core"), pytest.importorskip("mlx_lm.utils")
+    text = COMMON | {"intermediate_size": 64, "rope_parameters": copy.deepcopy(GEMMA)}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model, ids = transformers.Gemma3ForConditionalGeneration(config).eval(), tokens()
+    mt.quantize(model)
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = model(ids).logits
+        assert_close(mt.load(tmp_path, device="cpu")(ids).logits, expected)
+    theirs, _ = utils.load_model(tmp_path)
+    assert_close(torch.tensor(theirs(mx.array(ids.tolist())).tolist()), expected, 1e-4)
+
+
+def test_a_save_in_parts_replaces_a_single_file(tmp_path):
+    packed_pair("llama")[1].save_pretrained(tmp_path)
+    assert_loads_alike(packed_pair("llama")[1], tmp_path, max_shard_size="20KB")
+
+
+def test_shared_weights_are_saved_as_tied_or_refused_before_anything_is_written(tmp_path):
+    _, model = packed_pair("llama")
+    model.lm_head.weight = model.model.embed_tokens.weight
+    assert_loads_alike(model, tmp_path / "tied")
+    model.generation_config.temperature = 0.5
+    with pytest.raises(ValueError, match="temperature"):
+        model.save_pretrained(tmp_path / "no")
+    model.generation_config.do_sample = True
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    with pytest.raises(ValueError, match="is shared with another layer"):
+        model.save_pretrained(tmp_path / "no")
+    assert not list(tmp_path.glob("no/*"))
+
+
+def test_a_dequantised_model_can_be_trained():
+    model = packed_pair("llama")[1].dequantize()
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
 def every_format():
     _, model = packed_pair(
         "qwen3_moe", num_hidden_layers=1, num_experts=4, tie_word_embeddings=True

@@ -117,7 +117,9 @@ class Folder:
         finder = _Finder(stock, config.model_type, self.quantization or {}, self._is_mlx())
         recipes = {name: finder.recipe(name, shape) for name, shape in shapes.items()}
         stock.require_all_taken(
-            lambda name: not name.startswith("model.layers.") or name.endswith(".inv_freq")
+            lambda name: (
+                not name.startswith(("model.layers.", "model.norm.")) or name.endswith(".inv_freq")
+            )
         )
         if config.dtype not in FLOATS:
             stored = view_of(stock.tensors["model.norm.weight"]).dtype

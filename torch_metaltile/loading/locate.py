@@ -50,6 +50,10 @@ def locate(
         return _in_folder(path, file, weights)
     if file is not None:
         raise ValueError(f"file picks a GGUF of a folder, but {given} is not a folder")
+    if path.suffix == ".safetensors" and not path.name.startswith(("model", "weights")):
+        raise bad(
+            path, "a folder's weights are model.safetensors or its parts, and this is neither"
+        )
     return path.parent if path.suffix == ".safetensors" or path.name == "config.json" else path
 
 

@@ -27,6 +27,8 @@ def take_packed(stock: Stock, path: str, shape: Shape, quantization: Mapping[str
     """The bits and the group follow from the shapes, since the config need not list the module."""
     listed = quantization.get(path)
     listed = listed if isinstance(listed, dict) else {}
+    if listed.get("global_scale") and f"{path}.global_scale" not in stock.tensors:
+        raise bad(stock.origin, f"the tensor {path}.global_scale is missing")
     *rows, width = shape
     all_bits = (
         [listed["bits"]] if listed.get("bits") in BITS else _likeliest(BITS, quantization, "bits")

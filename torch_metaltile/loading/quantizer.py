@@ -13,7 +13,7 @@ from ..nn.packed import METHOD, PackedWeight
 from ..nn.packed_state import as_parameter, set_parameter
 from ..ops.packed_format import Packed, unpack_reference
 from ..patching import patch
-from .saving import prepare_to_save
+from .saving import has_adapters, prepare_to_save
 
 
 class PackedQuantizer(HfQuantizer):
@@ -43,6 +43,7 @@ class PackedQuantizer(HfQuantizer):
         for weight in model.parameters():
             if isinstance(weight, PackedWeight):
                 weight.data = weight.dequantize()
+                weight.requires_grad_(not has_adapters(model))
         vars(model.config).pop("quantization", None)
         del model.hqq_quantized
         return model

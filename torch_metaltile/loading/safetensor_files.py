@@ -23,14 +23,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    if (folder / _WHOLE).exists():
-        return [folder / _WHOLE]
+    # The index comes first: a save in parts leaves an earlier single file, but not the reverse.
     if (folder / _INDEX).exists():
         with blaming(folder / _INDEX, "it is not an index of tensors"):
             names = {Path(name).name for name in read_json(folder / _INDEX)["weight_map"].values()}
         # Some converters copy the index of the checkpoint that they read.
         if any((folder / name).exists() for name in names):
             return [folder / name for name in sorted(names)]
+    if (folder / _WHOLE).exists():
+        return [folder / _WHOLE]
     found = [*folder.glob("model*.safetensors"), *folder.glob("weights*.safetensors")]
     if not found:
         raise FileNotFoundError(f"cannot load {folder}: {_WHOLE}, or every part of it, is missing")

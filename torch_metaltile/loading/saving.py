@@ -1,5 +1,6 @@
 """What `save_pretrained` writes for a packed model: an MLX folder, as docs/quantized.md says."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -69,10 +70,20 @@ def _keys_for_mlx(config: PreTrainedConfig) -> dict[str, Any]:
     return keys
 
 
+def has_adapters(model: PreTrainedModel) -> bool:
+    return any(hasattr(module, "base_layer") for module in model.modules())
+
+
+def _beside_a_vision_tower(name: str) -> str:
+    """The name that mlx-lm reads in a Gemma 3 that has one."""
+    name = re.sub(r"^model\.language_model\.", "language_model.model.", name)
+    return re.sub(r"^lm_head\.", "language_model.lm_head.", name).removeprefix("model.")
+
+
 def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     """The folder's tensors. It also brings the model's config up to date with them."""
     config = model.config
-    if any(hasattr(module, "base_layer") for module in model.modules()):
+    if has_adapters(model):
         raise ValueError(
             "save_pretrained: this packed model has adapters. Save them with the PEFT model's "
             "save_pretrained, or first call its merge_and_unload() or unload()"
@@ -83,8 +94,16 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
             f"save_pretrained: mt.load could not read a packed {type(model).__name__}, as it reads "
             f"only language models of the architectures that mt.patch knows. Use torch.save"
         )
+    # Transformers would refuse it only after it had written the config.
+    model.generation_config.validate(strict=True)
     # Tied weights are listed once.
     values: dict[str, Tensor] = dict(model.named_parameters())
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        if name not in values and name != "lm_head.weight":
+            raise ValueError(
+                f"save_pretrained: {name} is shared with another layer, which a folder can hold "
+                f"only for the head. Use torch.save"
+            )
     saved = model.state_dict().keys()
     values |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
     tensors: dict[str, Tensor] = {}
@@ -92,6 +111,7 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     for name, parameter in values.items():
         parts = to_mlx(config.model_type, name, stored(parameter.detach()))
         for key, part in parts.items():
+            key = _beside_a_vision_tower(key) if config.model_type == "gemma3" else key
             value = _apart(part, is_half=len(parts) > 1)
             if isinstance(value, Packed):
                 path = key.removesuffix(".weight")
@@ -100,10 +120,11 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
             else:
                 tensors[key] = value
     # After a merge or a resize, the head may have become a matrix of its own.
-    if "lm_head.weight" in values:
-        config.tie_word_embeddings = False
+    text = config.get_text_config()
+    config.tie_word_embeddings = text.tie_word_embeddings = "lm_head.weight" not in values
     # Not with `setattr`, by which `rope_scaling` would replace `rope_parameters`.
-    vars(config).update(_keys_for_mlx(config.get_text_config()))
+    vars(text).update(_keys_for_mlx(text))
+    vars(config)["vocab_size"] = text.vocab_size
     default = {"group_size": 64, "bits": 4, VERSION_KEY: VERSION}
     config.quantization = quantization_of(formats) if formats else default
     config.quantization_config = config.quantization

@@ -49,7 +49,13 @@ class Reading:
 
     def _read(self, name: str, stored: Stored) -> Weight:
         weight = stored.read()
-        if isinstance(weight, Tensor) and self.bits and weight.dim() > 1 and "conv1d" not in name:
+        is_matrix = len(weight.shape) > 1 and "conv1d" not in name
+        if (
+            isinstance(weight, Tensor)
+            and self.bits
+            and is_matrix
+            and stored.widened_from != "mxfp8"
+        ):
             weight = self._packed(name.removesuffix(".weight"), weight, self.bits)
         if stored.widened_from:
             count = math.prod(stored.shape)

@@ -31,7 +31,8 @@ PARTS = ("codes", "scales", "offsets", "factor")
 
 _NOT_TRAINABLE = (
     "a packed weight cannot be trained. Train an adapter on it, such as PEFT's LoRA, or first make "
-    "it dense: `layer.weight.data = layer.weight.dequantize()`, or `model.dequantize()` for all"
+    "it dense: `model.dequantize()`, or for one layer `weight.data = weight.dequantize()` and then "
+    "`weight.requires_grad_()`"
 )
 _READ_ONLY = (
     "this is an unpacked copy of part of a packed weight, so a write to it would be lost. Write to "
