@@ -106,7 +106,12 @@ def test_shared_weights_are_saved_as_tied_or_refused_before_anything_is_written(
     model.model.layers[1].mlp = model.model.layers[0].mlp
     with pytest.raises(ValueError, match="is shared with another layer"):
         model.save_pretrained(tmp_path / "no")
+    with pytest.raises(ValueError, match="could not read a packed LlamaModel"):
+        model.model.save_pretrained(tmp_path / "no")
     assert not list(tmp_path.glob("no/*"))
+    with pytest.raises(ValueError, match="this is neither"):
+        (other := tmp_path / "tied/model.tuned.safetensors").touch()
+        mt.load(other)
 
 
 def test_a_dequantised_model_can_be_trained():

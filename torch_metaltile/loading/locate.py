@@ -50,7 +50,8 @@ def locate(
         return _in_folder(path, file, weights)
     if file is not None:
         raise ValueError(f"file picks a GGUF of a folder, but {given} is not a folder")
-    if path.suffix == ".safetensors" and not path.name.startswith(("model", "weights")):
+    is_usual = path.stem in ("model", "weights") or _PART.fullmatch(path.name)
+    if path.suffix == ".safetensors" and not is_usual:
         raise bad(
             path, "a folder's weights are model.safetensors or its parts, and this is neither"
         )

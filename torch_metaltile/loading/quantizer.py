@@ -45,6 +45,9 @@ class PackedQuantizer(HfQuantizer):
                 weight.data = weight.dequantize()
                 weight.requires_grad_(not has_adapters(model))
         vars(model.config).pop("quantization", None)
+        for module in model.modules():
+            if module is not model:
+                vars(module).pop("hf_quantizer", None)
         del model.hqq_quantized
         return model
 
@@ -55,7 +58,10 @@ class PackedQuantizer(HfQuantizer):
 
 
 def mark_as_packed(model: PreTrainedModel) -> None:
-    model.hf_quantizer = PackedQuantizer()
+    # The inner models too, so that saving one of those is refused.
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.hf_quantizer = PackedQuantizer()
     model.is_quantized, model.quantization_method = True, METHOD
     # PEFT's `prepare_model_for_kbit_training` knows quantised models by such flags. With this one
     # it turns checkpointing on, and does not convert the whole model to float32.
