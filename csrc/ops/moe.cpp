@@ -194,7 +194,9 @@ Tensor packed_moe_products(const Tensor& x, const Tensor& ids, PACKED_PARAMETERS
   Recording::add("aten::index_select", x.device());
   const Tensor rows = x.flatten(0, 1).index_select(0, order.to(x.device()));
   const Tensor results = y.flatten(0, 1);
-  const int64_t *all = sorted.const_data_ptr<int64_t>(), count = sorted.numel();
+  // Torch's wheels for macOS export the typed form under another name than newer compilers give it.
+  const auto* all = static_cast<const int64_t*>(sorted.const_data_ptr());
+  const int64_t count = sorted.numel();
   for (int64_t first = 0, end; first < count; first = end) {
     const int64_t id = all[first];
     end = std::upper_bound(all + first, all + count, id) - all;
