@@ -62,7 +62,14 @@ int cuInit() { return 0; }
 int cuGetExportTable() { return 1; } // NVRTC asks a driver that is present for its cache
 int cuGetErrorString() { return 0; }
 int cuDeviceGet() { return 0; }
-int cuLaunchKernel() { return 0; }
+int cuLaunchKernelEx() { return 0; }
+int cuDriverGetVersion() { return 0; }
+int cuStreamBeginCapture_v2() { return 0; }
+int cuStreamEndCapture() { return 0; }
+int cuGraphInstantiateWithFlags() { return 0; }
+int cuGraphDestroy() { return 0; }
+int cuGraphLaunch() { return 0; }
+int cuGraphExecDestroy() { return 0; }
 int cuThreadExchangeStreamCaptureMode() { return 0; }
 int cuDeviceGetAttribute(int* value, int which) { return *value = which == 75 ? 9 : 0, 0; }
 int cuDevicePrimaryCtxRetain(long* context) { return *context = 1, 0; }
