@@ -42,14 +42,14 @@ def test_a_faulty_call_is_refused_to_our_extension(ones, monkeypatch):
     from . import known_faults
 
     monkeypatch.setitem(known_faults._FAULTS, "mm", lambda *_: "planted")
-    ones(9, 4) @ ones(4, 3)
+    ones(33, 4) @ ones(4, 3)
     with pytest.raises(RuntimeError, match="planted"):
-        torch.ops.metaltile.linear(ones(9, 4), ones(3, 4))
+        torch.ops.metaltile.linear(ones(33, 4), ones(3, 4))
 
 
 @pytest.mark.parametrize("linear", [mt.linear, mt.reference.linear])
 @pytest.mark.parametrize(
-    ("tokens", "width", "outputs"), [(9, 4, 3), (0, 4, 3), (9, 0, 3), (9, 4, 0)]
+    ("tokens", "width", "outputs"), [(17, 4, 3), (0, 4, 3), (17, 0, 3), (17, 4, 0)]
 )
 def test_our_linear_goes_round_the_faults(linear, tokens, width, outputs, ones):
     inputs = [ones(2, tokens, width), ones(outputs, width), ones(outputs)]
