@@ -175,9 +175,6 @@ class KeyValueLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self.window or -1
 
-    def get_max_cache_shape(self) -> int:
-        return self.get_max_length()
-
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
         """It is made with its tensors."""
 

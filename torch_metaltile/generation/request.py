@@ -12,7 +12,7 @@ from ..replay import NotRecordable, Substitutes
 from .cache import require_supported
 
 # Before transformers 5.27 it had the second name.
-_CACHE_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values")
 _UNDERSTOOD = {
     "attention_mask",
     "position_ids",
@@ -58,7 +58,7 @@ class Request:
     def __post_init__(self) -> None:
         config, arguments = self.config, self.arguments
         self.device = self.input_ids.device
-        self.cache_name = next((name for name in _CACHE_NAMES if name in arguments), "")
+        self.cache_name = next((name for name in CACHE_NAMES if name in arguments), "")
         self.cache: DynamicCache = arguments.get(self.cache_name)
         require_supported(self.cache if arguments["use_cache"] else None)
         self.cache_is_callers = getattr(self.cache, "_is_user_defined", False)

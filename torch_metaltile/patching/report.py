@@ -13,7 +13,7 @@ from .admit.trial import Verdict
 from .generating import has_loop
 from .read.blocks import Refusal
 from .read.code import OUR_FORWARD, author_of, notice_replaced_code, wrappers_of
-from .read.modules import all_must_be_called, from_hub, own_code
+from .read.modules import ALL_ARE_CALLED, all_must_be_called, from_hub, own_code
 from .run.route import PATCH, Block, Patch, Route
 
 # The names of classes that a user would expect to be fused. The report lists those that are not.
@@ -119,7 +119,7 @@ def _refusal(module: nn.Module, route: Route[Block]) -> str | None:
         author = "the Hub" if from_hub(module) else author_of(module.forward)
         return f"it has its own forward, from {author}"
     if all_must_be_called():
-        return "there is a hook on all modules, or a function mode is on"
+        return ALL_ARE_CALLED
     try:
         route.read(module, own_code(module, "it"))
     except Refusal as refusal:

@@ -7,13 +7,13 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ...generation.request import CACHE_NAMES
 from .architectures import Architecture
 from .blocks import Attention, Heads, Norm, Refusal
 from .code import Code, code_of
 from .leaves import child_norm, projections
 from .modules import bypass, unexpected
 
-CACHE_NAMES = ("cache", "past_key_values")
 _PARAMETERS = frozenset(
     ("hidden_states", "position_embeddings", "attention_mask", "position_ids", "use_cache")
 ).union(CACHE_NAMES)

@@ -7,7 +7,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from .blocks import Refusal
 from .code import author_of, code_of, notice_replaced_code, stock_class, wrappers_of
-from .modules import all_must_be_called, forward_is_its_class, from_hub
+from .modules import ALL_ARE_CALLED, all_must_be_called, forward_is_its_class, from_hub
 from .outside import is_library
 
 # Transformers' loop calls these in every step, and ours does not.
@@ -29,7 +29,7 @@ def _other_author(method: object) -> str | None:
 
 def require_usual_loop(model: PreTrainedModel, prompt_length: int, most_length: int | None) -> None:
     if all_must_be_called():
-        raise Refusal("there is a hook on all modules, or a function mode is on")
+        raise Refusal(ALL_ARE_CALLED)
     if author := _other_author(stock_class(type(model))._sample):  # type: ignore[attr-defined]
         raise Refusal(f"it has its own loop, from {author}")
     for name in _LOOP_METHODS:

@@ -13,6 +13,8 @@ from ...nn import PackedWeight
 from .blocks import Refusal
 from .code import Code, author_of, code_of
 
+# The report's reason when `all_must_be_called`.
+ALL_ARE_CALLED = "there is a hook on all modules, or a function mode is on"
 _RECORDERS = "transformers.utils.output_capturing"
 _HARMLESS_MODES = ("torch.utils._device", "torch_metaltile.replay.recorder")
 LORA = "peft.tuners.lora.layer"

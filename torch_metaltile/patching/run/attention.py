@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from ...generation.cache import KeyValueLayer, StepCache
+from ...generation.request import CACHE_NAMES
 from ...ops.attention import attention, auto_takes_kernel
 from ...ops.decode import WIDEST_HEAD, decode_attention, rope_into_cache
 from ...ops.gate import sigmoid_mul
@@ -26,7 +27,7 @@ def is_usual_call(cache_name: str, x: Tensor, given: Arguments) -> bool:
     rotation = given.get("position_embeddings")
     return (
         x.dim() == 3
-        and read.CACHE_NAMES[1 if cache_name == read.CACHE_NAMES[0] else 0] not in given
+        and CACHE_NAMES[1 if cache_name == CACHE_NAMES[0] else 0] not in given
         and rotation is not None
         and rotation[0].dim() == 3
     )
