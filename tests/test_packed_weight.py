@@ -33,6 +33,13 @@ def test_a_row_is_one_little_endian_stream(bits):
     assert torch.equal(unpack_codes(words, bits).long(), codes)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_row_of_one_word_may_have_any_stride(rows):
+    codes = torch.randint(16, (rows, 8))
+    words = pack_codes(codes, 4).as_strided((rows, 1), (1, 3))
+    assert torch.equal(unpack_codes(words, 4).long(), codes)
+
+
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_layer_has_its_inputs_gradient_and_saves_nothing_unpacked(device, tokens):
     module, x = layer(device), torch.randn(tokens, 64).to(device).requires_grad_()
@@ -151,6 +158,17 @@ def test_a_copy_has_the_same_bits(copied, kind):
     assert other.weight.codes.data_ptr() != module.weight.codes.data_ptr()
     torch.testing.assert_close(other.state_dict(), module.state_dict(), rtol=0, atol=0)
     assert _through_state_dict(other).weight.kind == kind
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_assigning_a_state_dict_keeps_a_tie_that_its_values_keep(is_tied):
+    model, source = (nn.Sequential(layer(), layer()) for _ in range(2))
+    model[1].weight = model[0].weight
+    if is_tied:
+        source[1].weight = source[0].weight
+    model.load_state_dict({k: v.clone() for k, v in source.state_dict().items()}, assign=True)
+    assert (model[1].weight is model[0].weight) == is_tied
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
 def test_a_later_format_is_refused():

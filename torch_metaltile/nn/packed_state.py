@@ -4,12 +4,15 @@ from typing import get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ops.packed_format import Kind, Packed
 from .packed import FORMAT, PARTS, PackedWeight, require_format
 
 # A state dict gives a kind by its position here.
 _KINDS: tuple[Kind, ...] = get_args(Kind)
+# For a parameter that `load_state_dict(assign=True)` replaced in one layer, what replaced it.
+_SUCCESSORS = WeakIdKeyDictionary()
 
 
 def as_parameter(packed: Packed, dtype: torch.dtype) -> nn.Parameter:
@@ -35,7 +38,28 @@ def _split(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: o
             state[f"{key}_format"] = torch.tensor(description, device=weight.device)
 
 
-def _join(module: nn.Module, state: dict[str, Tensor], prefix: str, *others: object) -> None:
+def _is_same(one: object, other: object) -> bool:
+    if one is other or not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return one is other or one == other
+    is_comparable = (one.dtype, one.device) == (other.dtype, other.device) and not one.is_meta
+    return is_comparable and torch.equal(one, other)
+
+
+def _successor(weight: Tensor, packed: Packed) -> Tensor:
+    """Layers that shared `weight` share its successor, if they are given the same values."""
+    earlier = _SUCCESSORS.get(weight)
+    if type(earlier) is not PackedWeight or not all(map(_is_same, earlier.packed, packed)):
+        _SUCCESSORS[weight] = as_parameter(packed, weight.dtype)
+    return _SUCCESSORS[weight]
+
+
+def _join(
+    module: nn.Module,
+    state: dict[str, Tensor],
+    prefix: str,
+    metadata: dict[str, object],
+    *_: object,
+) -> None:
     for name, weight in module._parameters.items():
         key = prefix + name
         if weight is not None and f"{key}_format" in state:
@@ -48,4 +72,7 @@ def _join(module: nn.Module, state: dict[str, Tensor], prefix: str, *others: obj
             if scales is None or (offsets is None) == (_KINDS[kind] == "affine"):
                 raise RuntimeError(f"the scales or the offsets of {key} are missing")
             packed = Packed(state[key], scales, offsets, bits, _KINDS[kind], factor)
-            state[key] = PackedWeight(packed, weight.dtype)
+            assigns = metadata.get("assign_to_params_buffers")
+            state[key] = (
+                _successor(weight, packed) if assigns else PackedWeight(packed, weight.dtype)
+            )

@@ -97,7 +97,10 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_codes(words: Tensor, bits: int) -> Tensor:
     """The inverse of `pack_codes`, as uint8."""
-    stream = words.contiguous().view(torch.uint8).unflatten(-1, (-1, bits))
+    # A new last dimension has a stride of 1, which that of a contiguous one-word row need not.
+    stream = (
+        words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2).unflatten(-1, (-1, bits))
+    )
     eights = []
     for index in range(8):
         byte, shift = divmod(index * bits, 8)
