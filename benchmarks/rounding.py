@@ -43,14 +43,37 @@ def rounded(dense: Any, rounding: Callable[[Tensor, int], Tensor], bits: int) ->
     return model
 
 
-def figures(model: Any, dense: Any, windows: Tensor, dense_hidden: list[Tensor]) -> str:
-    loss = divergence = 0.0
+def weight_error(model: Any, dense: Any) -> float:
+    """In relative RMS, over all matrices."""
+    pairs = [p for p in zip(model.parameters(), dense.parameters(), strict=True) if p[0].dim() == 2]
+    errors = sum(float((got - exact).square().sum()) for got, exact in pairs)
+    return float(np.sqrt(errors / sum(float(exact.square().sum()) for _, exact in pairs)))
+
+
+def figures(model: Any, dense: Any, windows: Tensor, dense_hidden: list[Tensor]) -> Tensor:
+    """For each window, the loss and the KL divergence from the dense model."""
+    rows = []
     for ids, hidden in zip(windows, dense_hidden, strict=True):
-        got = model(ids[None, :-1]).logits[0].log_softmax(-1)
         expected = dense.lm_head(hidden).log_softmax(-1)
-        loss -= float(got.gather(1, ids[1:, None]).mean()) / len(windows)
-        divergence += float((expected.exp() * (expected - got)).sum(-1).mean()) / len(windows)
-    return f"perplexity {np.exp(loss):.2f}, KL divergence {divergence:.4f}"
+        got = expected if model is dense else model(ids[None, :-1]).logits[0].log_softmax(-1)
+        loss = -got.gather(1, ids[1:, None]).mean()
+        rows.append(torch.stack([loss, (expected.exp() * (expected - got)).sum(-1).mean()]))
+    return torch.stack(rows)
+
+
+def summary(rows: Tensor) -> str:
+    loss, divergence = rows.mean(0)
+    return f"perplexity {loss.exp():.3f}, KL divergence {divergence:.4f}"
+
+
+def difference(rows: Tensor, others: Tensor) -> str:
+    """With its standard error, from the windows in pairs."""
+    means, errors = (rows - others).mean(0), (rows - others).std(0) / len(rows) ** 0.5
+    perplexity = others[:, 0].mean().exp()
+    return (
+        f"perplexity {perplexity * means[0].expm1():+.3f} ± {perplexity * errors[0]:.3f}, "
+        f"KL divergence {means[1]:+.5f} ± {errors[1]:.5f}"
+    )
 
 
 @torch.no_grad()
@@ -64,11 +87,15 @@ def main() -> None:
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(SMOLLM2)(text).input_ids)
     windows = ids.unfold(0, WINDOW + 1, len(ids) // given.windows)[: given.windows]
     hidden = [dense.model(ids[None, :-1]).last_hidden_state[0] for ids in windows]
-    print("dense:", figures(dense, dense, windows, hidden), flush=True)
+    print("dense:", summary(figures(dense, dense, windows, hidden)), flush=True)
     for bits in given.bits:
+        results = []
         for rounding in ours, mlx:
-            result = figures(rounded(dense, rounding, bits), dense, windows, hidden)
-            print(f"{bits} bits, {rounding.__name__}: {result}", flush=True)
+            model = rounded(dense, rounding, bits)
+            results.append(figures(model, dense, windows, hidden))
+            error = f"weights' error {weight_error(model, dense):.3%}"
+            print(f"{bits} bits, {rounding.__name__}: {summary(results[-1])}, {error}", flush=True)
+        print(f"{bits} bits, ours less mlx: {difference(*results)}", flush=True)
 
 
 if __name__ == "__main__":
