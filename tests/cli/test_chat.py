@@ -1,10 +1,12 @@
 """`python -m torch_metaltile chat`."""
 
 import io
+import os
 import re
 import signal
 import sys
 
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -134,6 +136,27 @@ def test_a_piped_prompt_gets_only_the_answer_on_standard_output(command, file):
     assert (status, answer) == (0, chat.printable("".join(pieces)) + "\n")
     assert "Reading weights" in notes and re.search(r"[\d.]+ tokens a second", notes)
     assert command(file, "--system", "Be brief", "--prompt", "Hello", piped="")[1] == answer
+
+
+def test_a_prompt_comes_before_piped_text_and_need_not_be_utf_8(command, file, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        chat, "_answer", lambda c, text: asked.append((c.system[0]["content"], text))
+    )
+    bad = os.fsdecode(b"caf\xe9")
+    command(file, "--device=auto", "--system", bad, "--prompt", bad, piped="The text\n")
+    assert asked == [("caf\ufffd", "caf\ufffd\n\nThe text")]
+
+
+@pytest.mark.parametrize("name", ["./absent", "~nouser/adapter", "out/absent"])
+def test_a_missing_adapter_is_named(name, command, file, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("the Hub's own words")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    status, _, notes = command(file, "--adapter", name)
+    assert status == 1 and f"cannot load {name}: there is no such folder" in notes
+    assert ("Hub" in notes) == (name == "out/absent") and "own words" not in notes
 
 
 def test_typed_lines_are_turns(command, file):

@@ -82,7 +82,7 @@ def test_a_converted_hybrid_that_stores_1_25_scales_by_1_25(has_mtp, tmp_path):
     model.save_pretrained(tmp_path)
     changes = {"model.norm.weight": torch.full((64,), 1.25)}
     changes |= {"mtp.norm.weight": torch.ones(64)} if has_mtp else {}
-    edit_tensors(tmp_path, lambda t: {f"language_model.{k}": v for k, v in (t | changes).items()})
+    edit_tensors(tmp_path, lambda t: t | {f"language_model.{k}": v for k, v in changes.items()})
     assert_close(load(tmp_path).model.norm(torch.ones(64)), torch.full((64,), 1.25))
 
 
@@ -141,6 +141,30 @@ def test_another_architecture_loads_dense_and_whole(tmp_path):
         load(tmp_path, bits=4)
     edit_tensors(tmp_path, lambda tensors: tensors.pop("transformer.ln_f.bias"))
     with pytest.raises(ValueError, match=r"transformer\.ln_f\.bias is missing"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"vocab_size": 2**40}, r"has shape \[96, 32\], but the model needs \[1099511627776, 32\]"),
+        ({"num_hidden_layers": 1}, r"no place for the tensor model\.layers\.1\."),
+        ({"num_hidden_layers": 3}, r"model\.layers\.2\..* is missing"),
+    ],
+)
+def test_another_architecture_is_checked_before_it_is_built(changes, cause, tmp_path):
+    """Transformers renames and stacks a Mixtral's experts as it loads them."""
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=2)
+    dense = transformers.MixtralForCausalLM(config).eval()
+    dense.save_pretrained(tmp_path)
+    spare = "vision_tower.norm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"
+    edit_tensors(tmp_path, lambda tensors: tensors | {name: torch.ones(2) for name in spare})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", mt.PatchWarning)
+        assert_same_logits(load(tmp_path), dense)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=cause):
         load(tmp_path)
 
 

@@ -59,6 +59,7 @@ def test_the_quick_bit_stream_is_the_defined_one(bits):
 
 
 @each_family
+@pytest.mark.filterwarnings("ignore:.*joins two formats")
 def test_every_architecture_loads_packed(family, tmp_path, device):
     def mixed(name):
         kinds = {"attn_v": "Q8_0", "attn_gate": "Q4_1", "ffn_up": "Q5_0", "ffn_down": "Q5_1"}
@@ -92,9 +93,20 @@ def test_experts_whose_gate_and_up_differ_in_type(tmp_path):
     kinds = {"blk.0.ffn_up_exps.weight": "IQ4_NL", "blk.1.ffn_gate_exps.weight": "MXFP4"}
     kinds |= {"output.weight": "IQ4_NL", "token_embd.weight": "MXFP4"}
     dense = gguf_files.save(small("qwen3_moe"), tmp_path / "a.gguf", lambda n: kinds.get(n, "Q4_1"))
-    assert_same_logits(model := load(tmp_path / "a.gguf"), dense)
+    with pytest.warns(UserWarning, match=r"layers\.0\.mlp\.experts\.gate_up_proj.*is widened"):
+        assert_same_logits(model := load(tmp_path / "a.gguf"), dense)
+    # 8 and 5 bits with float32 scales and offsets, from 5 and 4.5 bits, and 4.25 and 5.
+    assert model.load_report.endswith(f"{2 * (10 + 7) / (9.5 + 9.25):.2f} times")
     model.save_pretrained(tmp_path / "saved")
     assert_same_logits(load(tmp_path / "saved"), dense)
+
+
+def test_the_report_has_a_matrix_whose_groups_cross_reordered_heads(tmp_path):
+    dense = small("qwen3_5", linear_value_head_dim=16)
+    dense = gguf_files.save(dense, tmp_path / "a.gguf", lambda _: "Q4_0")
+    with pytest.warns(UserWarning, match=r": model\.layers\.0\.linear_attn\.out_proj: each is wid"):
+        assert_same_logits(model := load(tmp_path / "a.gguf"), dense)
+    assert model.load_report.endswith(f"{32 / 4.5:.2f} times")
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "F32"])

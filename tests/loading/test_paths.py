@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 
 import torch_metaltile as mt
+from torch_metaltile import machine
 
 from . import gguf_files
 from .checkpoints import assert_same_logits, small
@@ -33,6 +34,8 @@ def home(dense, tmp_path_factory):
     mt.load_tokenizer(file).save_pretrained(home / "folder")
     (home / "link").symlink_to("folder")
     (home / "link.gguf").symlink_to("split/Q8_0/a-00002-of-00003.gguf")
+    (home / "tuned.safetensors").symlink_to("folder/model.safetensors")
+    (home / "split/model.safetensors").symlink_to("../tuned.safetensors")
     (home / "dangling").symlink_to("nowhere")
     # As in the Hub's cache, where only the links have names.
     (home / "snapshot").mkdir()
@@ -54,6 +57,8 @@ def home(dense, tmp_path_factory):
         ("several", "one.gguf"),
         ("./link/", None),
         ("folder/model.safetensors", None),
+        ("tuned.safetensors", None),
+        ("split/model.safetensors", None),
     ],
 )
 def test_a_path_loads(path, file, home, dense, monkeypatch):
@@ -61,6 +66,14 @@ def test_a_path_loads(path, file, home, dense, monkeypatch):
     monkeypatch.chdir(home)
     assert_same_logits(mt.load(path, file=file, device="cpu"), dense)
     assert mt.load_tokenizer(path, file=file).bos_token == "<s>"
+
+
+def test_auto_is_the_best_device_and_an_absent_one_is_named(home):
+    present = machine.devices()
+    assert mt.load(home / "folder", device="auto").device.type == present[0]
+    for absent in {"cuda", "mps"} - set(present):
+        with pytest.raises(ValueError, match=f"'{absent}' cannot be used"):
+            mt.load(home / "folder", device=absent)
 
 
 def test_a_folder_with_several_lists_them(home):
@@ -76,6 +89,10 @@ def test_a_folder_with_several_lists_them(home):
     [
         ("./absent", {}, FileNotFoundError, "no such file or folder"),
         ("absent.gguf", {}, FileNotFoundError, "no such file or folder"),
+        ("~nouser/model", {}, FileNotFoundError, "no such file or folder"),
+        ("folder", {"device": "gpu"}, ValueError, "'gpu' cannot be used; this machine has: .*cpu"),
+        ("folder", {"device": "cuda:99"}, ValueError, "'cuda:99' cannot be used"),
+        ("folder", {"device": "xla"}, ValueError, "'xla' cannot be used"),
         ("dangling", {}, FileNotFoundError, "links to a file that does not exist"),
         ("", {}, ValueError, "empty"),
         ("my [models]/mmproj-F16.gguf", {}, ValueError, "vision tower"),

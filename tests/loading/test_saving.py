@@ -12,7 +12,7 @@ from torch_metaltile.nn.packed_state import as_parameter, set_parameter
 
 from ..helpers import ROOT
 from ..models import COMMON, assert_close, each_family, no_failed_trials, tokens
-from ..packed_models import packed_names, packed_pair, random_packed
+from ..packed_models import dense_model, packed_names, packed_pair, random_packed
 
 pytestmark = no_failed_trials
 
@@ -30,6 +30,7 @@ GEMMA = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 300.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
 }
+QWEN3_5 = {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 # RoPE is never the default of mlx-lm, which would hide a key that it does not read.
 FOR_MLX = {
     "llama": {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "bits": 3},
@@ -38,6 +39,8 @@ FOR_MLX = {
     "qwen3": {"rope_parameters": {"rope_theta": 50.0}, "bits": 8},
     "qwen3_moe": {"rope_parameters": {"rope_theta": 50.0}, "bits": 6},
     "qwen3_next": {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}},
+    "qwen3_5": {"rope_parameters": QWEN3_5, "tie_word_embeddings": True, "bits": 5},
+    "qwen3_5_moe": {"rope_parameters": QWEN3_5},
     "gemma3": {"rope_parameters": GEMMA, "bits": 2},
 }
 
@@ -67,7 +70,7 @@ def test_mlx_lm_gives_the_same_logits(family, tmp_path):
     ids = tokens(length=12)
     theirs, _ = utils.load_model(tmp_path)
     assert_close(torch.tensor(theirs(mx.array(ids.tolist())).tolist()), stock(ids).logits, 1e-4)
-    again = transformers.AutoConfig.from_pretrained(tmp_path)
+    again = transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
     assert again.rope_parameters == model.config.rope_parameters == stock.config.rope_parameters
 
 
@@ -88,6 +91,40 @@ def test_a_gemma_with_a_vision_tower_loads_here_and_in_mlx_lm(tmp_path):
         assert_close(mt.load(tmp_path, device="cpu")(ids).logits, expected)
     theirs, _ = utils.load_model(tmp_path)
     assert_close(torch.tensor(theirs(mx.array(ids.tolist())).tolist()), expected, 1e-4)
+
+
+@pytest.mark.parametrize("has_tower", [False, True])
+def test_a_qwen3_5_has_mlx_lms_names_for_tensors_and_formats(has_tower, tmp_path):
+    mx, utils = pytest.importorskip("mlx.core"), pytest.importorskip("mlx_lm.utils")
+    model, ids = dense_model("qwen3_5", rope_parameters=dict(QWEN3_5)), tokens()
+    if has_tower:
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+        vision |= {"patch_size": 2, "num_position_embeddings": 4, "out_hidden_size": 64}
+        config = transformers.Qwen3_5Config(text_config=model.config, vision_config=vision)
+        model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    packed = random_packed(model.lm_head.weight.shape, bits=8, dtype=torch.float32)
+    set_parameter(model.lm_head, "weight", as_parameter(packed, model.dtype))
+    mt.quantize(model, group_size=32)
+    model.save_pretrained(tmp_path)
+    theirs, config = utils.load_model(tmp_path)
+    assert config["quantization"]["language_model.lm_head"]["bits"] == 8
+    with torch.no_grad():
+        expected = model(ids).logits
+        assert_close(mt.load(tmp_path, device="cpu")(ids).logits, expected)
+    assert_close(torch.tensor(theirs(mx.array(ids.tolist())).tolist()), expected, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_saving_leaves_the_models_config_as_it_was(family, tmp_path):
+    stock, model = packed_pair(family)
+    stock.save_pretrained(tmp_path / "dense")  # Transformers notes the class and the dtype.
+    for is_main in True, False:
+        model.save_pretrained(tmp_path / str(is_main), is_main_process=is_main)
+        assert vars(model.config) == vars(stock.config)
+    (tmp_path / "False/config.json").mkdir()
+    with pytest.raises(IsADirectoryError) as _kept:
+        model.save_pretrained(tmp_path / "False")
+    assert vars(model.config) == vars(stock.config)
 
 
 def test_a_save_in_parts_replaces_a_single_file(tmp_path):
@@ -154,8 +191,9 @@ def test_format_1_still_loads():
     assert_close(kept["layer"].weight.dequantize(), kept["values"])
 
 
-def test_transformers_alone_refuses_the_folder(tmp_path):
-    packed_pair("llama")[1].save_pretrained(tmp_path)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_transformers_alone_refuses_the_folder(family, tmp_path):
+    packed_pair(family)[1].save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="quant_method"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 

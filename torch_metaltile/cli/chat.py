@@ -19,6 +19,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 from .. import machine
 from ..loading.checkpoint import bad, blaming, first_bytes, printable
 from ..loading.load import load, load_tokenizer
+from ..loading.locate import expanded, is_hub_name
 from ..manifest.expressions import FLOATS
 from ..ops.packed_format import BITS
 
@@ -41,6 +42,11 @@ def _within(kind: type, least: float, most: float = math.inf) -> Callable[[str],
     return number
 
 
+def _text(argument: str) -> str:
+    """Python keeps bytes that are not UTF-8 as surrogates, which tokenizers refuse."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m torch_metaltile chat", description=__doc__)
     add = parser.add_argument
@@ -50,9 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--adapter", metavar="NAME_OR_FOLDER", help="a PEFT adapter")
     add("--bits", type=int, choices=BITS, help="pack dense weights as they are read")
     add("--dtype", choices=FLOATS, help="by default the checkpoint's")
-    add("--device", choices=machine.devices(), help="by default the best one")
-    add("--system", help="the system prompt")
-    add("--prompt", help="answer this, and exit")
+    add("--device", choices=["auto", *machine.devices()], help="by default the best one")
+    add("--system", type=_text, help="the system prompt")
+    add("--prompt", type=_text, help="answer this, followed by any piped text, and exit")
     add("--tokens", "--max-tokens", type=_within(int, 1), default=4096, help="in an answer at most")
     add = parser.add_argument_group("sampling; by default as the checkpoint says").add_argument
     add("--temperature", type=_within(float, 0), help="0 takes the likeliest token")
@@ -83,12 +89,17 @@ def _show(text: str) -> None:
 
 def _adapter_folder(name: str) -> Path:
     """Without its safetensors file, PEFT would unpickle another."""
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if not folder.exists():
+        if not is_hub_name(name):
+            raise bad(name, "there is no such folder")
         from huggingface_hub import snapshot_download
 
-        with blaming(name, "there is no such folder, and no such adapter on the Hub"):
+        try:
             folder = Path(snapshot_download(name, allow_patterns=list(_ADAPTER_FILES)))
+        except Exception as error:  # Its HTTP library's errors have no base in common with its own.
+            cause = "there is no such folder, and no such adapter could be fetched from the Hub"
+            raise bad(name, f"{cause} ({type(error).__name__})") from error
     for file in _ADAPTER_FILES:
         if not (folder / file).is_file():
             raise bad(name, f"it has no {file}")
@@ -107,8 +118,8 @@ def _with_adapter(model: "PreTrainedModel", folder: Path) -> "PreTrainedModel":
 def _start(options: argparse.Namespace) -> "Conversation":
     where = {"file": options.file, "revision": options.revision}
     _note(f"Loading {options.model}")
-    tokenizer = load_tokenizer(options.model, **where)
     adapter = None if options.adapter is None else _adapter_folder(options.adapter)
+    tokenizer = load_tokenizer(options.model, **where)
     columns = TextColumn("Reading weights"), BarColumn(), DownloadColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
     task = bar.add_task("")
@@ -195,6 +206,14 @@ def _converse(conversation: "Conversation") -> None:
             return _show("\n")
 
 
+def _prompt(given: str | None) -> str | None:
+    """The argument and then the piped text, or None for a conversation."""
+    if sys.stdin is not None and sys.stdin.isatty():
+        return given
+    piped = "" if sys.stdin is None else sys.stdin.read().rstrip("\r\n")
+    return "\n\n".join(part for part in (given, piped) if part)
+
+
 def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
@@ -202,10 +221,8 @@ def main(arguments: Sequence[str]) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     try:
-        prompt = options.prompt
-        if prompt is None and not sys.stdin.isatty():
-            prompt = sys.stdin.read().rstrip("\r\n")
-        if prompt is not None and not prompt.strip():
+        prompt = _prompt(options.prompt)
+        if any(text is not None and not text.strip() for text in (options.prompt, prompt)):
             parser.error("the prompt is empty")
         try:
             conversation = _start(options)

@@ -11,7 +11,7 @@ import torch
 from ..machine import devices
 from ..ops import FLOATS
 from .checkpoint import bad, blaming, first_bytes
-from .locate import locate
+from .locate import expanded, locate
 from .packing import require_options
 from .weights import Progress, Reading
 
@@ -25,6 +25,15 @@ def _require_libraries(path: Path | None = None) -> None:
     for name in ("transformers", "gguf") if path and path.is_file() else ("transformers",):
         if importlib.util.find_spec(name) is None:
             raise ImportError(f"loading needs {name}: pip install 'torch-metaltile[transformers]'")
+
+
+def _device(given: torch.device | str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=devices()[0] if given in (None, "auto") else given).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:  # by torch's backend
+        present = ", ".join(devices())
+        cause = f"the device {str(given)!r} cannot be used; this machine has: {present}"
+        raise ValueError(f"load: {cause}") from error
 
 
 @torch.inference_mode(False)
@@ -50,13 +59,13 @@ def load(
     if chosen not in (*FLOATS, None, "auto"):
         raise ValueError(f"load: dtype must be one of {tuple(FLOATS)}, but is {dtype!r}")
     chosen = chosen if isinstance(chosen, torch.dtype) else None
-    device = torch.empty(0, device=devices()[0] if device is None else device).device
+    device = _device(device)
     _require_libraries()
     path = locate(name_or_path, file, revision, weights=True)
     _require_libraries(path)
     with torch.device("cpu"):
         model = _load(path, chosen, device, bits, group_size, progress)
-    local = Path(name_or_path).expanduser()
+    local = expanded(name_or_path)
     model.name_or_path = model.config.name_or_path = str(local if local.exists() else name_or_path)
     return model
 

@@ -30,6 +30,15 @@ def require_parts(parts: list[Path]) -> None:
             raise FileNotFoundError(printable(f"cannot load {part}: {cause}"))
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, the `~name` of no user is an ordinary name. `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not _is_gguf(name)
+
+
 def locate(
     name_or_path: str | os.PathLike[str], file: str | None, revision: str | None, *, weights: bool
 ) -> Path:
@@ -37,11 +46,11 @@ def locate(
     given = os.fspath(name_or_path)
     if not given:
         raise ValueError("the model's name or path is empty")
-    path = Path(given).expanduser()
+    path = expanded(given)
     if not path.exists():
         if path.is_symlink():
             raise FileNotFoundError(f"cannot load {given}: it links to a file that does not exist")
-        if isinstance(name_or_path, str) and _HUB_NAME.fullmatch(given) and not _is_gguf(given):
+        if isinstance(name_or_path, str) and is_hub_name(given):
             return _download(given, file, revision, weights)
         raise FileNotFoundError(f"cannot load {given}: there is no such file or folder")
     if revision is not None:
@@ -50,12 +59,26 @@ def locate(
         return _in_folder(path, file, weights)
     if file is not None:
         raise ValueError(f"file picks a GGUF of a folder, but {given} is not a folder")
-    is_usual = path.stem in ("model", "weights") or _PART.fullmatch(path.name)
-    if path.suffix == ".safetensors" and not is_usual:
+    return _folder_of(path) or path
+
+
+def _folder_of(file: Path) -> Path | None:
+    """The folder that a safetensors file or a config is part of, or that of what it links to."""
+    # One link at a time, since in the Hub's cache the last leads to a file without a name.
+    links = [file]
+    while links[-1].is_symlink():
+        links.append(links[-1].parent / links[-1].readlink())
+    members = [
+        path for path in links if path.suffix == ".safetensors" or path.name == "config.json"
+    ]
+    usual = "model.safetensors", "weights.safetensors", "config.json"
+    folders = [path.parent for path in members if path.name in usual or _PART.fullmatch(path.name)]
+    if members and not folders:
         raise bad(
-            path, "a folder's weights are model.safetensors or its parts, and this is neither"
+            file, "a folder's weights are model.safetensors or its parts, and this is neither"
         )
-    return path.parent if path.suffix == ".safetensors" or path.name == "config.json" else path
+    whole = [folder for folder in folders if (folder / "config.json").exists()]
+    return next(iter(whole or folders), None)
 
 
 def _is_gguf(name: str) -> bool:

@@ -26,7 +26,7 @@ _CONVOLUTION = "linear_attn.conv1d.weight"
 def _has_one_added(model_type: str, name: str) -> bool:
     """MLX stores the whole scale of a hybrid's norms, and transformers its difference from 1."""
     is_norm = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
-    return is_norm and model_type.startswith(("qwen3_5", "qwen3_next"))
+    return is_norm and ".visual." not in name and model_type.startswith(("qwen3_5", "qwen3_next"))
 
 
 def mlx_names(name: str) -> tuple[str, ...]:

@@ -44,7 +44,6 @@ class PackedQuantizer(HfQuantizer):
             if isinstance(weight, PackedWeight):
                 weight.data = weight.dequantize()
                 weight.requires_grad_(not has_adapters(model))
-        vars(model.config).pop("quantization", None)
         for module in model.modules():
             if module is not model:
                 vars(module).pop("hf_quantizer", None)

@@ -1,12 +1,15 @@
 """What `save_pretrained` writes for a packed model: an MLX folder, as docs/quantized.md says."""
 
+import copy
 import re
-from collections import Counter
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..nn.packed import stored
 from ..ops.packed_format import Packed
@@ -74,14 +77,56 @@ def has_adapters(model: PreTrainedModel) -> bool:
     return any(hasattr(module, "base_layer") for module in model.modules())
 
 
-def _beside_a_vision_tower(name: str) -> str:
-    """The name that mlx-lm reads in a Gemma 3 that has one."""
+def _name_in_folder(model_type: str, name: str) -> str:
+    """mlx-lm holds a Qwen3.5, and a Gemma 3 that has a vision tower, as a `language_model`."""
+    if model_type != "gemma3" and not model_type.startswith("qwen3_5"):
+        return name
+    if model_type.endswith("_text") or name.startswith("lm_head."):
+        return f"language_model.{name}"
     name = re.sub(r"^model\.language_model\.", "language_model.model.", name)
-    return re.sub(r"^lm_head\.", "language_model.lm_head.", name).removeprefix("model.")
+    return re.sub(r"^model\.visual\.", "vision_tower.", name).removeprefix("model.")
+
+
+def _config_in_folder(
+    live: PreTrainedConfig, formats: dict[str, Packed], is_tied: bool
+) -> PreTrainedConfig:
+    config = copy.deepcopy(live)
+    if config.model_type in ("qwen3_5_text", "qwen3_5_moe_text"):
+        # mlx-lm knows it only as the text of a model with a vision tower.
+        shared = {key: getattr(live, key) for key in ("architectures", "dtype", "eos_token_id")}
+        kind = config.model_type.removesuffix("_text")
+        config = AutoConfig.for_model(kind, text_config=config.to_dict(), **shared)
+        config.vision_config = None
+    text = config.get_text_config()
+    config.tie_word_embeddings = text.tie_word_embeddings = is_tied
+    # Not with `setattr`, by which `rope_scaling` would replace `rope_parameters`.
+    vars(text).update(_keys_for_mlx(text))
+    vars(config)["vocab_size"] = text.vocab_size
+    default = {"group_size": 64, "bits": 4, VERSION_KEY: VERSION}
+    config.quantization = quantization_of(formats) if formats else default
+    config.quantization_config = config.quantization
+    return config
+
+
+def _save_instead(
+    live: PreTrainedConfig, other: Callable[[], PreTrainedConfig], while_alive: object
+) -> None:
+    """Has the next `live.save_pretrained` write `other()`.
+
+    Transformers gives a quantiser no say in the config that it writes, and no call afterwards.
+    """
+
+    def save(*args: Any, **kwargs: Any) -> None:
+        undo()
+        other().save_pretrained(*args, **kwargs)
+
+    vars(live)["save_pretrained"] = save
+    # A process that is not the main one never calls it.
+    undo = weakref.finalize(while_alive, vars(live).pop, "save_pretrained", None)
 
 
 def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The folder's tensors. It also brings the model's config up to date with them."""
+    """The folder's tensors. The config that is saved with them describes them."""
     config = model.config
     if has_adapters(model):
         raise ValueError(
@@ -106,12 +151,12 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
             )
     saved = model.state_dict().keys()
     values |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = OrderedDict()  # which can have a weak reference
     formats: dict[str, Packed] = {}
     for name, parameter in values.items():
         parts = to_mlx(config.model_type, name, stored(parameter.detach()))
         for key, part in parts.items():
-            key = _beside_a_vision_tower(key) if config.model_type == "gemma3" else key
+            key = _name_in_folder(config.model_type, key)
             value = _apart(part, is_half=len(parts) > 1)
             if isinstance(value, Packed):
                 path = key.removesuffix(".weight")
@@ -120,12 +165,6 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
             else:
                 tensors[key] = value
     # After a merge or a resize, the head may have become a matrix of its own.
-    text = config.get_text_config()
-    config.tie_word_embeddings = text.tie_word_embeddings = "lm_head.weight" not in values
-    # Not with `setattr`, by which `rope_scaling` would replace `rope_parameters`.
-    vars(text).update(_keys_for_mlx(text))
-    vars(config)["vocab_size"] = text.vocab_size
-    default = {"group_size": 64, "bits": 4, VERSION_KEY: VERSION}
-    config.quantization = quantization_of(formats) if formats else default
-    config.quantization_config = config.quantization
+    is_tied = "lm_head.weight" not in values
+    _save_instead(config, lambda: _config_in_folder(config, formats, is_tied), tensors)
     return tensors

@@ -29,6 +29,8 @@ class Reading:
     _dense: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     # For each widened format, its tensors, weights, and bytes in the file and in memory.
     _widened: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    # For each matrix that lost its format when it was joined or reordered, bytes before and after.
+    _regrouped: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def weights(
         self, recipes: Mapping[str, Recipe], progress: Progress | None
@@ -36,10 +38,20 @@ class Reading:
         done, total = 0, sum(recipe.nbytes for recipe in recipes.values())
         # The largest first, so that their temporaries are gone before memory is full.
         for name, recipe in sorted(recipes.items(), key=lambda item: -item[1].nbytes):
-            yield name, self._own(recipe.combine(*(self._read(name, p) for p in recipe.parts)))
+            yield name, self._own(self._combined(name, recipe))
             done += recipe.nbytes
             if progress:
                 progress(done, total)
+
+    def _held(self, weight: Weight) -> int:
+        return weight.nbytes if isinstance(weight, Packed) else weight.numel() * self.dtype.itemsize
+
+    def _combined(self, name: str, recipe: Recipe) -> Weight:
+        parts = [self._read(name, part) for part in recipe.parts]
+        weight = recipe.combine(*parts)
+        if (after := self._held(weight)) > (before := sum(map(self._held, parts))):
+            self._regrouped[name.removesuffix(".weight")] = before, after
+        return weight
 
     def _own(self, weight: Weight) -> Weight:
         """A model must not change, or crash, when its file is written over."""
@@ -59,7 +71,7 @@ class Reading:
             weight = self._packed(name.removesuffix(".weight"), weight, self.bits)
         if stored.widened_from:
             count = math.prod(stored.shape)
-            held = weight.nbytes if isinstance(weight, Packed) else count * self.dtype.itemsize
+            held = self._held(weight)
             sizes = {"tensors": 1, "weights": count, "file": stored.nbytes, "memory": held}
             self._widened[stored.widened_from].update(sizes)
         return weight
@@ -85,6 +97,13 @@ class Reading:
             f"{sizes['file'] / 2**20:,.1f} MiB in the file, {sizes['memory'] / 2**20:,.1f} MiB here"
             for kind, sizes in self._widened.items()
         ]
+        if self._regrouped:
+            before, after = (sum(sizes) for sizes in zip(*self._regrouped.values(), strict=True))
+            notes.append(
+                f"{', '.join(self._regrouped)}: each is widened, since it joins two formats or its "
+                f"groups cross heads that are reordered: from {before / 2**20:,.1f} MiB to "
+                f"{after / 2**20:,.1f} MiB, or {after / before:.2f} times"
+            )
         for reason, names in self._dense.items():
             notes.append(f"{', '.join(names)}: each stays dense, since {reason}")
         return notes
