@@ -116,10 +116,12 @@ INLINE void experts_down(Matrices down,
                with_width(crew, p.shared_width));
   }
   const Products<1, R> products = finished(total, p.plain, team, scratch);
-  for (uint r = team.rank; r < R && first + r < rows && team.width > 0; r += team.size) {
-    const uint row = first + r;
-    const float added =
-        load_one(residual + (token * p.residual.stride + row), is_given(p.residual));
-    store_one(y + (int64_t(token) * rows + row), product_at(products, r) + added);
+  EACH_PIECE(i, 1, R, team) {
+    const Piece piece = piece_at<R>(i, rows - first);
+    const uint row = first + piece.row;
+    if (row >= rows) continue;
+    const real added =
+        load_piece(residual + (token * p.residual.stride + row), piece, is_given(p.residual));
+    store_piece(y + (int64_t(token) * rows + row), piece, products_at(products, piece) + added);
   }
 }

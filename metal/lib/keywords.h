@@ -8,6 +8,9 @@
 #define constant const
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+INLINE mem_flags operator|(mem_flags a, mem_flags b) {
+  return mem_flags(int(a) | int(b));
+}
 
 // A buffer on its way from a generated entry point to a kernel's typed parameter.
 struct Buffer {

@@ -87,7 +87,7 @@ INLINE void add_products(thread Partial<M, TEAM_ROWS>& sums,
 // The whole team's sums. Those of vector m start at m * (R + 1).
 template <int M, int R>
 struct Products {
-  float at[M * (R + 1)];
+  float at[M * (R + 1) + REAL_WIDTH - 1]; // a `real` may start at any
 };
 
 // Sums over the team, and applies the norm's scale. The whole threadgroup must call it.
@@ -96,9 +96,8 @@ INLINE Products<M, R> finished(thread const Partial<M, R>& sums,
                                constant Vectors& p,
                                Team team,
                                threadgroup float* scratch) {
-  Products<M, R> y;
-  EACH(m, M)
-    EACH_SUM(i, R + 1) y.at[m * (R + 1) + i] = sum_of(sums.at[m][i]);
+  Products<M, R> y = {};
+  EACH(m, M) sum_each<R + 1>(y.at + m * (R + 1), sums.at[m]);
   each_across_team<Plus, M*(R + 1)>(y.at, team, scratch);
   if (!p.normalise) return y;
   EACH(m, M) {
@@ -108,31 +107,70 @@ INLINE Products<M, R> finished(thread const Partial<M, R>& sums,
   return y;
 }
 
-// That of vector i / R and row i % R. A GPU cannot index its registers, and so selects.
+// A team's threads store its results in turn, as `real`s: up to `Rows` adjacent ones of each
+// vector. Where those would not fill a CPU's register, they go one at a time.
+template <int Rows>
+struct Pieces {
+  enum { size = Rows >= REAL_WIDTH ? REAL_WIDTH : 1, count = (Rows + size - 1) / size };
+};
+
+struct Piece {
+  uint vector;
+  uint row;
+  uint size;
+};
+
+// It is of no use unless it starts at one of the `rows` that are left.
+template <int Rows>
+INLINE Piece piece_at(uint i, uint rows) {
+  constexpr uint SIZE = Pieces<Rows>::size, COUNT = Pieces<Rows>::count;
+  const uint row = i % COUNT * SIZE;
+  return {i / COUNT, row, SIZE == 1 ? 1 : min(SIZE, min(rows, uint(Rows)) - row)};
+}
+
+// Every thread has all the products, so they share out the pieces, whose loads then wait together.
+#define EACH_PIECE(i, M, Rows, team) \
+  for (uint i = team.rank; i < M * Pieces<Rows>::count && team.width > 0; i += team.size)
+
+// Those of a piece, `further` rows on. A GPU cannot index its registers, and so selects.
 template <int M, int R>
-INLINE float product_at(thread const Products<M, R>& y, uint i) {
-  if (SIMD_WIDTH == 1) return y.at[i + i / R];
-  float chosen = y.at[0];
-  EACH(j, M * R) chosen = i == uint(j) ? y.at[j + j / R] : chosen;
+INLINE real products_at(thread const Products<M, R>& y, Piece piece, uint further = 0) {
+  const uint at = piece.vector * (R + 1) + piece.row + further;
+  real chosen = splat(y.at[SIMD_WIDTH == 1 ? at : 0]);
+  if (SIMD_WIDTH > 1) {
+    EACH(j, M * R) chosen = at == uint(j + j / R) ? splat(y.at[j + j / R]) : chosen;
+  } else if (R >= REAL_WIDTH) {
+    EACH(i, REAL_WIDTH) set_element(chosen, i, y.at[at + i]);
+  }
   return chosen;
 }
 
-INLINE float activated(float gate, uint activation) {
-  const real x = splat(gate);
-  if (activation == ACTIVATION_SILU) return first_of(Silu::value(x));
-  return first_of(activation == ACTIVATION_GELU ? Gelu::value(x) : GeluTanh::value(x));
+template <typename T>
+INLINE real load_piece(device const T* p, Piece piece, bool present) {
+  if (!MASKS_ABSENT_LOADS && !present) return splat(0.0f);
+  return read_real(p, 0, present ? piece.size : 0);
+}
+
+template <typename T>
+INLINE void store_piece(device T* p, Piece piece, real x) {
+  write_real(p, 0, piece.size, x);
+}
+
+INLINE real activated(real gate, uint activation) {
+  if (activation == ACTIVATION_SILU) return Silu::value(gate);
+  return activation == ACTIVATION_GELU ? Gelu::value(gate) : GeluTanh::value(gate);
 }
 
 // Stores activation(gate) * up for the first `vectors`, given their products with the rows from
-// `halves_of`. Every thread has all of those, so each stores one result.
+// `halves_of`.
 template <int M, int R, typename Y>
 INLINE void store_gated(
     Y y, Products<M, R> products, uint vectors, uint first, uint rows, uint activation, Team team) {
-  constexpr uint HALF = R / 2;
-  for (uint i = team.rank; i < M * HALF && team.width > 0; i += team.size) {
-    const uint m = i / HALF, r = i % HALF;
-    if (m >= vectors || first + r >= rows) continue;
-    const float gate = product_at(products, m * R + r), up = product_at(products, m * R + HALF + r);
-    store_one(y + (int64_t(m) * rows + first + r), activated(gate, activation) * up);
+  EACH_PIECE(i, M, R / 2, team) {
+    const Piece piece = piece_at<R / 2>(i, rows - first);
+    if (piece.vector >= vectors || first + piece.row >= rows) continue;
+    const real gate = products_at(products, piece), up = products_at(products, piece, R / 2);
+    store_piece(y + (int64_t(piece.vector) * rows + first + piece.row), piece,
+                activated(gate, activation) * up);
   }
 }

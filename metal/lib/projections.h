@@ -43,14 +43,15 @@ INLINE Epilogue<Bias, Residual, Y> epilogue(Bias bias, Residual residual, Y y) {
 }
 
 template <typename E>
-INLINE float added_to(Block block, E e, constant LinearParams& p, uint token, uint row) {
-  return load_one(e.bias + row, block.matrix.has_bias) +
-      load_one(e.residual + (token * p.residual.stride + row), is_given(p.residual));
+INLINE real
+added_to(Block block, E e, constant LinearParams& p, uint token, uint row, Piece piece) {
+  return load_piece(e.bias + row, piece, block.matrix.has_bias) +
+      load_piece(e.residual + (token * p.residual.stride + row), piece, is_given(p.residual));
 }
 
 template <typename E>
-INLINE void store_result(Block block, E e, uint token, uint row, float value) {
-  store_one(e.y + (int64_t(token) * block.matrix.rows + row), value);
+INLINE void store_result(Block block, E e, uint token, uint row, Piece piece, real value) {
+  store_piece(e.y + (int64_t(token) * block.matrix.rows + row), piece, value);
 }
 
 // The host gives a kernel for one token at a time only one. Without a loop over tokens, the
@@ -77,11 +78,12 @@ INLINE void project(thread const Weights& rows,
     Partial<M, R> sums = no_sums<M, R>();
     add_products(sums, rows, x + token * p.x.stride, p.x.count - token, norm_weight, p.x, team);
     const Products<M, R> products = finished(sums, p.x, team, scratch);
-    // Every thread has all the products, so each stores one, and their loads wait together.
-    for (uint i = team.rank; i < M * R && team.width > 0; i += team.size) {
-      const uint t = token + i / R, row = block.first + i % R;
+    EACH_PIECE(i, M, R, team) {
+      const Piece piece = piece_at<R>(i, block.end - block.first);
+      const uint t = token + piece.vector, row = block.first + piece.row;
       if (t >= p.x.count || row >= block.end) continue;
-      store_result(block, e, t, row, product_at(products, i) + added_to(block, e, p, t, row));
+      const real added = added_to(block, e, p, t, row, piece);
+      store_result(block, e, t, row, piece, products_at(products, piece) + added);
     }
   }
 }
@@ -99,16 +101,18 @@ INLINE void project_tiled(thread const Weights& rows,
 
   // Adjacent threads take adjacent rows. All loads come before any store, so they wait together.
   constexpr int OWN = G * GROUP_TOKENS * STRIP_ROWS / STRIP_THREADS;
+  const Piece one = {0, 0, 1};
   float added[OWN];
   IN_TILE(i, OWN) {
     const uint at = i * STRIP_THREADS + team.tid, token = at / STRIP_ROWS, r = at % STRIP_ROWS;
-    added[i] =
-        added_to(block, e, p, min(token, p.x.count - 1), min(block.first + r, block.end - 1));
+    added[i] = first_of(
+        added_to(block, e, p, min(token, p.x.count - 1), min(block.first + r, block.end - 1), one));
   }
   IN_TILE(i, OWN) {
     const uint at = i * STRIP_THREADS + team.tid, token = at / STRIP_ROWS, r = at % STRIP_ROWS;
     if (token >= p.x.count || block.first + r >= block.end) continue;
-    store_result(block, e, token, block.first + r, product_at<G>(scratch, token, r) + added[i]);
+    store_result(block, e, token, block.first + r, one,
+                 splat(product_at<G>(scratch, token, r) + added[i]));
   }
 }
 
@@ -153,7 +157,7 @@ INLINE void project_gated_tiled(Matrices gate,
 
   for (uint at = team.tid; at < p.x.count * HALF; at += STRIP_THREADS) {
     const uint token = at / HALF, r = at % HALF;
-    const float value = activated(product_at<G>(scratch, token, r), p.activation) *
+    const float value = first_of(activated(splat(product_at<G>(scratch, token, r)), p.activation)) *
         product_at<G>(scratch, token, HALF + r);
     if (first + r < end) store_one(y + uint64_t(token) * p.rows + first + r, value);
   }

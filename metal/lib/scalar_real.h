@@ -7,6 +7,10 @@ INLINE real splat(float x) {
 INLINE float sum_of(real x) {
   return x;
 }
+template <int Count>
+INLINE void sum_each(thread float* sums, thread const real* x) {
+  UNROLL for (int i = 0; i < Count; ++i) sums[i] = x[i];
+}
 INLINE float max_of(real x) {
   return x;
 }

@@ -71,8 +71,9 @@ INLINE void load_weights(thread DenseTurn<T, G>& turn,
                          thread const WeightRows<T, LANE_ROWS>& rows,
                          uint column,
                          Team team) {
+  constexpr int S = strips_in_turn(G);
   IN_TILE(r, LANE_ROWS)
-    EACH(s, strips_in_turn(G)) {
+    EACH(s, S) {
       const uint own = place_in_turn(turn, s, weight_column(team.tid % SIMD_WIDTH));
       turn.runs[s][r] = load_run(rows.at[r], run_at<WeightPack>(column + own, team.width));
     }

@@ -1,7 +1,7 @@
 // Buffers whose element type is given at run time. The packed kernels take their activations so:
 // they read few of them beside the weights, and have many formats to be compiled for.
 #pragma once
-#include "team.h"
+#include "matvec.h"
 
 // A pointer to float, half or bfloat.
 template <typename Pointer>
@@ -32,12 +32,18 @@ INLINE Typed<Pointer> operator+(Typed<Pointer> p, int64_t elements) {
     statement;                                                           \
   }
 
-INLINE float load_one(Floats p, bool present) {
-  return load_any(p.bytes, present ? p.kind : uint(SCALAR_ON_HOST), 0);
+// A GPU's is a sum, which has no branch to wait at.
+INLINE real load_piece(Floats p, Piece piece, bool present) {
+  if (SIMD_WIDTH > 1) return splat(load_any(p.bytes, present ? p.kind : uint(SCALAR_ON_HOST), 0));
+  real x = splat(0.0f);
+  if (present) {
+    AS_TYPED(at, device const, p, x = load_piece(at, piece, true))
+  }
+  return x;
 }
 
-INLINE void store_one(Results p, float x) {
-  AS_TYPED(at, device, p, store_one(at, x))
+INLINE void store_piece(Results p, Piece piece, real x) {
+  AS_TYPED(at, device, p, store_piece(at, piece, x))
 }
 
 // Ids of 4 or 8 bytes.

@@ -16,16 +16,6 @@ typedef uint32_t Quad __attribute__((vector_size(16)));
 #define IN_REGISTER "v"
 #endif
 
-// A list of f(lane) for each lane.
-#define FOUR_LANES(f, first) f(first), f(first + 1), f(first + 2), f(first + 3)
-#if REAL_WIDTH == 16
-#define LANES(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4), FOUR_LANES(f, 8), FOUR_LANES(f, 12)
-#elif REAL_WIDTH == 8
-#define LANES(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4)
-#else
-#define LANES(f) FOUR_LANES(f, 0)
-#endif
-
 // joined(quads)                 a register of them
 // shuffled_bytes(bytes, order)  within each 16 bytes; an index of 0x80 gives 0
 // zipped_bytes(a, b, second)    in each 16 bytes, the first or second half of both, in turn
@@ -121,40 +111,6 @@ INLINE Uints words_from(uint a, uint b, uint c, uint d) {
 #define WORD(lane) words[(lane) % 4]
   return Uints{LANES(WORD)};
 }
-
-template <int Value>
-struct Constant {
-  enum { value = Value };
-};
-
-// The lanes of a and then b, in the order that a type's constant function `from` gives.
-template <typename Order>
-INLINE real shuffled(real a, real b) {
-#define PLACE(lane) Constant<Order::from(lane)>::value
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, LANES(PLACE));
-#else
-  return __builtin_shuffle(a, b, Ints{LANES(PLACE)});
-#endif
-}
-
-// In each 16 bytes, the even or the odd elements of a's and then of b's.
-template <int Odd>
-struct UnzipQuads {
-  static constexpr int from(int lane) {
-    return lane / 2 % 2 * REAL_WIDTH + lane / 4 * 4 + lane % 2 * 2 + Odd;
-  }
-};
-
-// Of two registers, the even or the odd elements. Three rounds of this transpose 8 registers. AVX2
-// is slow across its halves, so it takes two rounds within them, and then exchanges them.
-template <int Round, int Odd>
-struct Unzip {
-  static constexpr int from(int lane) {
-    if (REAL_WIDTH != 8) return 2 * lane + Odd;
-    return Round < 2 ? UnzipQuads<Odd>::from(lane) : lane / 4 * 8 + Odd * 4 + lane % 4;
-  }
-};
 
 // The first or the second of the registers that `Unzip` was given.
 template <int Round, int Second>

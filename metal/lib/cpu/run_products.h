@@ -102,13 +102,19 @@ __attribute__((noinline)) void add_run_products(Partial<M, R>& __restrict sums,
   const bool has_offsets = adds_offsets<F>(rows.packing);
 
   // The processor's own prefetcher loses track of several short rows. So each step asks for as many
-  // codes as it uses, of those that the next team takes, in the order of their addresses.
-  const uchar* ahead[2];
+  // codes as it uses, in the order of their addresses: from a little further on if the rows are
+  // read whole, and else from those that the next team takes.
+  const uint span = min(SPAN, uint(HELD_GROUPS) << log2);
   const uint64_t next_team = rows.first[0].codes == rows.first[1].codes ? R : R / 2;
-  EACH(h, 2) ahead[h] = codes_of_row(rows, h * R / 2) + next_team * rows.first[h].code_stride;
+  const uchar* ahead[2];
+  EACH(h, 2) {
+    const uint64_t stride = rows.first[h].code_stride;
+    ahead[h] =
+        codes_of_row(rows, h * R / 2) + (width <= span ? B * stride + 1024 : next_team * stride);
+  }
 
   for (uint first = 0, end; first < width; first = end) {
-    end = min(first + min(SPAN, uint(HELD_GROUPS) << log2), width);
+    end = min(first + span, width);
     const uint whole_steps = (end - first) / STEP_COLUMNS, rest = (end - first) % STEP_COLUMNS;
     const int passes = rest > 0 ? 2 : 1; // the second is for a last step that is not whole
     Groups groups = groups_of(rows, first, end, width);

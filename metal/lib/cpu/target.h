@@ -74,6 +74,7 @@ INLINE real keep_before(real x, uint i, uint end, float fill) {
 
 #include "cpu/functions.h"
 #include "cpu/memory.h"
+#include "cpu/shuffles.h"
 #include "cpu/trigonometry.h"
 #include "keywords.h"
 

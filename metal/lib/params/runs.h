@@ -14,5 +14,5 @@
 #define MPS_RUN_CODES 16
 
 // Preparing the input costs as much as multiplying several rows by it.
-#define CPU_PACKED_ROWS 48
+#define CPU_PACKED_ROWS 96
 #define CPU_RUN_CODES 8

@@ -39,6 +39,9 @@ inline unsigned owner_of(unsigned row, unsigned column) {
 namespace metal {
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+inline mem_flags operator|(mem_flags a, mem_flags b) {
+  return mem_flags(int(a) | int(b));
+}
 
 inline void threadgroup_barrier(mem_flags, SIM_LINE) {
   sim::barrier(line);
