@@ -4,14 +4,14 @@
 #include "rotation.h"
 
 // The optional norm and the rotation of each head of q and k. k and v go into their token's slot.
-template <typename T, typename W>
+template <typename T, typename W, typename C>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope_into_cache(
     device const T* q [[buffer(0)]],
     device const T* k [[buffer(1)]],
     device T* q_out [[buffer(2)]],
     device T* keys [[buffer(3)]],
-    device const T* cosines [[buffer(4)]],
-    device const T* sines [[buffer(5)]],
+    device const C* cosines [[buffer(4)]],
+    device const C* sines [[buffer(5)]],
     device const W* q_weight [[buffer(6)]],
     device const W* k_weight [[buffer(7)]],
     device const T* v [[buffer(8)]],
@@ -20,7 +20,7 @@ template <typename T, typename W>
     constant CacheWriteParams& p [[buffer(11)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef PackOf<T> P;
+  typedef PackOf<T, C> P;
   threadgroup float scratch[SCRATCH_FLOATS];
   constant RopeParams& r = p.rope;
   const Team team = team_of(r.rows, group, tid);
@@ -31,7 +31,7 @@ template <typename T, typename W>
   device const T* x = is_q ? q + offset_of(r.q.input, at.batch, head, at.token)
       : is_v               ? v + offset_of(p.v.input, at.batch, head, at.token)
                            : k + offset_of(r.k.input, at.batch, head, at.token);
-  const Head<T, W, T> source = {x, is_q ? q_weight : k_weight, cosines + offset_of(r.cos, at),
+  const Head<T, W, C> source = {x, is_q ? q_weight : k_weight, cosines + offset_of(r.cos, at),
                                 sines + offset_of(r.sin, at), is_v};
   // Before the length is used, so that a GPU waits for memory only once.
   const uint ahead = SIMD_WIDTH > 1 ? r.pairs : 0;
@@ -71,16 +71,17 @@ keys_of_split(int64_t length, int64_t start, uint query, uint split, constant De
 }
 
 // Turns a turn's products into scores in base 2.
+template <int H>
 INLINE void finish_scores(thread ByRow* x, constant DecodeParams& p) {
   if (p.capped) {
-    IN_TILE(h, BLOCK_HEADS)
+    IN_TILE(h, H)
       IN_TILE(i, TURN_REALS) x[h].at[i] = maths::tanh(x[h].at[i] * p.cap_scale);
   }
-  EACH(h, BLOCK_HEADS)
+  EACH(h, H)
     EACH(i, TURN_REALS) x[h].at[i] *= p.scale * LOG2_E;
 }
 
-// softmax(q K^T) V for one query and BLOCK_HEADS heads that share their keys, over one split of the
+// softmax(q K^T) V for one query and a block of heads that share their keys, over one split of the
 // keys. With one split it stores y, and with more a partial result for `decode_combine`.
 template <typename T, int D>
 [[max_total_threads_per_threadgroup(DECODE_THREADS)]] kernel void decode_attention(
@@ -97,25 +98,26 @@ template <typename T, int D>
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef Crews<T, D> C;
-  threadgroup real shared[BLOCK_HEADS * C::shared];
+  constexpr int H = BLOCK_HEADS(D);
+  threadgroup real shared[H * C::shared];
   const uint width = p.results.width, splits = p.results.splits, crew = tid / C::lanes;
 
   // Groups are [batch, key head, split, query, block], so that neighbours read the same keys.
   group += p.results.first_group;
-  const uint batch = group / p.row_groups, blocks = (p.sharing + BLOCK_HEADS - 1) / BLOCK_HEADS;
+  const uint batch = group / p.row_groups, blocks = (p.sharing + H - 1) / H;
   const int64_t length = lengths[batch * p.lengths.stride];
   const int64_t start = is_given(p.starts) ? starts[batch * p.starts.stride] : 0;
   const uint block = group % blocks, within = group % p.row_groups / blocks;
   const uint query = within % p.queries, split = within / p.queries % splits;
   const uint key_head = within / p.queries / splits;
-  const uint head = key_head * p.sharing + block * BLOCK_HEADS;
-  const uint heads = min(uint(BLOCK_HEADS), p.sharing - block * BLOCK_HEADS);
+  const uint head = key_head * p.sharing + block * H;
+  const uint heads = min(uint(H), p.sharing - block * H);
   const uint64_t row = (uint64_t(batch) * p.queries + query) * p.results.heads + head;
 
   // Past the block's end its last head repeats, and is not stored.
-  Channels<C> queries[BLOCK_HEADS];
-  Mixture<C> mixtures[BLOCK_HEADS];
-  EACH(h, BLOCK_HEADS) {
+  Channels<C> queries[H];
+  Mixture<C> mixtures[H];
+  EACH(h, H) {
     device const T* own = q + offset_of(p.q, batch, head + min(uint(h), heads - 1), query);
     load_row(queries[h], own, width, tid);
     clear(mixtures[h]);
@@ -136,23 +138,23 @@ template <typename T, int D>
       fetch(value[j], values + slot * p.values.token, width, tid);
     }
     if (is_idle<C>(span.count - turn, tid)) break;
-    ByRow scores[BLOCK_HEADS] = {}, ones;
+    ByRow scores[H] = {}, ones;
     EACH_ROW(j, left) {
-      real product[BLOCK_HEADS] = {};
+      real product[H] = {};
       EACH_PART(a, whole, C, width) {
         const PackOf<T> k = part(key[j], a, whole, width);
-        EACH(h, BLOCK_HEADS)
+        EACH(h, H)
           EACH(i, C::P::reals) product[h] = fma(queries[h].at[a].v[i], k.v[i], product[h]);
       }
-      EACH(h, BLOCK_HEADS) of_row(scores[h], j) = across_lanes<Plus>(sum_of(product[h]), C::lanes);
+      EACH(h, H) of_row(scores[h], j) = across_lanes<Plus>(sum_of(product[h]), C::lanes);
     }
-    finish_scores(scores, p);
+    finish_scores<H>(scores, p);
     EACH(i, TURN_REALS) ones.at[i] = splat(1.0f);
-    add_turn<BLOCK_HEADS>(mixtures, scores, value, ones, left, width);
+    add_turn<H>(mixtures, scores, value, ones, left, width);
   }
 
   if (span.count > 0) {
-    EACH(h, BLOCK_HEADS) publish(shared + h * C::shared, mixtures[h], tid);
+    EACH(h, H) publish(shared + h * C::shared, mixtures[h], tid);
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
   for (uint h = crew; h < heads; h += C::count) {
@@ -219,6 +221,6 @@ template <typename T>
   store_mean(y + uint64_t(row) * p.width + column, m, sink, width, tid);
 }
 
-// variants: rope_into_cache<T, W> for T in floats; W in T float
-// variants: decode_attention<T, D> for T in floats; D in 64 128 256
+// variants: rope_into_cache<T, W, C> for T in floats; W in T float; C in T float
+// variants: decode_attention<T, D> for T in floats; D in 64 128 256 512
 // variants: decode_combine<T> for T in floats

@@ -2,14 +2,14 @@
 #include "rotation.h"
 
 // The optional norm and the rotation of each head of q and k. lib/rotation.h has the formula.
-template <typename X, typename W, typename Y>
+template <typename X, typename W, typename C, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope(
     device const X* q [[buffer(0)]],
     device const X* k [[buffer(1)]],
     device Y* q_out [[buffer(2)]],
     device Y* k_out [[buffer(3)]],
-    device const Y* cosines [[buffer(4)]],
-    device const Y* sines [[buffer(5)]],
+    device const C* cosines [[buffer(4)]],
+    device const C* sines [[buffer(5)]],
     device const W* q_weight [[buffer(6)]],
     device const W* k_weight [[buffer(7)]],
     constant RopeParams& p [[buffer(8)]],
@@ -24,9 +24,9 @@ template <typename X, typename W, typename Y>
                            : k + offset_of(p.k.input, at.batch, head, at.token);
   device Y* y = is_q ? q_out + offset_of(p.q.output, at.batch, head, at.token)
                      : k_out + offset_of(p.k.output, at.batch, head, at.token);
-  const Head<X, W, Y> source = {x, is_q ? q_weight : k_weight, cosines + offset_of(p.cos, at),
+  const Head<X, W, C> source = {x, is_q ? q_weight : k_weight, cosines + offset_of(p.cos, at),
                                 sines + offset_of(p.sin, at), false};
-  rotate_head<false>(y, source, Halves<PackOf<X, Y>>(), team, scratch, p);
+  rotate_head<false>(y, source, Halves<PackOf<X, C>>(), team, scratch, p);
 }
 
 // scale * cos(position * frequency) and the same of sin, in both halves of a token's row.
@@ -58,5 +58,5 @@ template <typename F, typename Y>
   }
 }
 
-// variants: rope<X, W, Y> for X in floats; W in X float; Y in X float
+// variants: rope<X, W, C, Y> for X in floats; W in X float; C in X float; Y in X C
 // variants: rope_angles<F, Y> for F in floats; Y in floats

@@ -46,17 +46,17 @@ Tensor rope_into_cache(const Tensor& q, const Tensor& k, const Tensor& v, const 
                        const Tensor& sin, const Tensor& keys, const Tensor& values,
                        const Tensor& lengths, const OptionalTensor& q_weight,
                        const OptionalTensor& k_weight, double eps, double weight_offset,
-                       std::string_view rounding) {
+                       std::string_view rounding, bool interleaved, bool half_tables, bool norm_values) {
   Call call("rope_into_cache");
-  Rotation in(call, q, k, cos, sin);
+  Rotation in(call, q, k, cos, sin, interleaved, half_tables);
   const ScalarType dtype = q.scalar_type();
   call.data("v", v, k.sym_sizes(), dtype);
-  call.data("cos", cos, cos.sym_sizes(), dtype);
   call.dims("keys", keys, 4, HEADS_LAYOUT);
   check_cache(call, q, keys, values, k.sym_size(1), lengths);
   REQUIRE(call, q.sym_size(2) <= keys.sym_size(2), "keys must have a slot for each of the ",
           q.sym_size(2), " new tokens, but has ", keys.sym_size(2));
   in.add_norms(call, or_undefined(q_weight), or_undefined(k_weight), eps, weight_offset, rounding);
+  in.normalise = in.norm.has_weight;
   check_writable(call, "keys", keys,
                  {values, q, k, v, cos, sin, lengths, in.q_weight, in.k_weight});
   check_writable(call, "values", values, {q, k, v, cos, sin, lengths, in.q_weight, in.k_weight});
@@ -68,8 +68,9 @@ Tensor rope_into_cache(const Tensor& q, const Tensor& k, const Tensor& v, const 
     return cache.stride(3) == 1 ? cache : copied(cache, cache.sizes(), dtype);
   };
   const Tensor key_rows = with_rows(keys), value_rows = with_rows(values);
-  auto [launch, rope] = in.plan(call, variant("rope_into_cache", {dtype, in.weight_dtype()}),
+  auto [launch, rope] = in.plan(call, variant("rope_into_cache", {dtype, in.weight_dtype(), in.promoted()}),
                                 q.size(1) + 2 * k.size(1), q_out, key_rows);
+  rope.normalise_values = norm_values;
   launch.run(
       CacheWriteParams{rope,
                        {launch.strided<HeadStrides>(v), launch.strided<HeadStrides>(value_rows)},
@@ -117,7 +118,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   const int64_t batch = q.size(0), heads = q.size(1), queries = q.size(2), width = q.size(3);
   const int64_t capacity = keys.size(2), reach = std::min(window.value_or(capacity), capacity);
   const int64_t sharing = heads / keys.size(1), rows = batch * queries * heads;
-  const int64_t blocks = queries * keys.size(1) * ceil_div(sharing, BLOCK_HEADS); // of one row
+  const int64_t blocks = queries * keys.size(1) * ceil_div(sharing, BLOCK_HEADS(width)); // of one row
   const int64_t splits = splits_for(batch * blocks, reach, traits);
   Tensor sums, statistics;
   if (splits > 1) {
@@ -125,7 +126,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
     statistics = call.empty({rows * splits, 2}, at::kFloat);
   }
 
-  const char* widest = width <= 64 ? "64" : width <= 128 ? "128" : "256";
+  const char* widest = width <= 64 ? "64" : width <= 128 ? "128" : width <= 256 ? "256" : "512";
   Launch attend(variant("decode_attention", {q.scalar_type(), widest}), device);
   DecodeParams p{attend.strided<HeadStrides>(q), attend.strided<HeadStrides>(keys),
                  attend.strided<HeadStrides>(values), bind_counts(attend, lengths),
@@ -145,7 +146,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   p.cap_scale = factor / softcap.value_or(1);
   p.scale = softcap.value_or(factor);
   attend.run_in_slices(p, results.first_group, batch * blocks * splits, threads,
-                       (reach / splits + 1) * width * BLOCK_HEADS);
+                       (reach / splits + 1) * width * BLOCK_HEADS(width));
   if (splits == 1) return y;
 
   Launch combine(variant("decode_combine", {q.scalar_type()}), device);
@@ -164,9 +165,9 @@ TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
 
 DEFINE_OPS(ops) {
   ops.op(
-      "rope_into_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) keys,"
+      c10::str("rope_into_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) keys,"
       " Tensor(b!) values, Tensor lengths, Tensor? q_weight=None, Tensor? k_weight=None,"
-      " float eps=1e-06, *, float weight_offset=0., str rounding='once') -> Tensor",
+      " float eps=1e-06, *, float weight_offset=0., str rounding='once', ", ROPE_FORMS, ", bool norm_values=False) -> Tensor"),
       rope_into_cache);
   ops.op(
       "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor lengths, Tensor? starts=None,"

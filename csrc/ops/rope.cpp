@@ -1,5 +1,5 @@
 // Rotary position embeddings, with or without a norm of each head before them.
-#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 
 #include "ops/common/registry.h"
 #include "ops/common/rotation.h"
@@ -9,30 +9,44 @@ namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
-Pair rotate(const Call& call, const Rotation& in, bool backward) {
-  const ScalarType x = in.q.scalar_type(), y = c10::promoteTypes(x, in.cos.scalar_type());
-  const Tensor q_out = heads_like(in.q, y), k_out = heads_like(in.k, y);
-  if (!needs_work(q_out) && !needs_work(k_out)) return {q_out, k_out};
-  auto [launch, p] = in.plan(call, variant("rope", {x, in.weight_dtype(), y}),
-                             in.q.size(1) + in.k.size(1), q_out, k_out);
-  p.backward = backward;
-  launch.run(p);
-  return {q_out, k_out};
+using OptionalDtype = std::optional<ScalarType>;
+
+Pair rotate(const Call& call, const Rotation& in, bool backward, OptionalDtype out_dtype) {
+  const ScalarType x = in.q.scalar_type(), y = out_dtype.value_or(in.promoted());
+  call.dtype("out_dtype", y);
+  // The kernel stores q's dtype or float32, and reads tables that are at least as wide.
+  const ScalarType stored = y == x ? x : at::kFloat, table = c10::promoteTypes(in.promoted(), stored);
+  const Tensor q_out = heads_like(in.q, stored), k_out = heads_like(in.k, stored);
+  if (needs_work(q_out) || needs_work(k_out)) {
+    auto [launch, p] = in.plan(call, variant("rope", {x, in.weight_dtype(), table, stored}),
+                               in.q.size(1) + in.k.size(1), q_out, k_out);
+    p.backward = backward;
+    launch.run(p);
+  }
+  const auto converted = [&](const Tensor& heads) {
+    if (y == stored) return heads;
+    const Tensor result = heads_like(heads, y);
+    if (needs_work(result)) copy_into(result, heads);
+    return result;
+  };
+  return {converted(q_out), converted(k_out)};
 }
 
 template <bool IsBackward>
-Pair rope(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin) {
+Pair rope(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin, bool interleaved,
+          bool half_tables, OptionalDtype out_dtype) {
   Call call(IsBackward ? "rope_backward" : "rope");
-  return rotate(call, Rotation(call, q, k, cos, sin), IsBackward);
+  return rotate(call, {call, q, k, cos, sin, interleaved, half_tables}, IsBackward, out_dtype);
 }
 
-Pair qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
-                  const Tensor& cos, const Tensor& sin, double eps, double weight_offset,
-                  std::string_view rounding) {
+Pair qk_norm_rope(const Tensor& q, const Tensor& k, const OptionalTensor& q_weight,
+                  const OptionalTensor& k_weight, const Tensor& cos, const Tensor& sin, double eps,
+                  double weight_offset, std::string_view rounding, bool interleaved,
+                  bool half_tables, OptionalDtype out_dtype) {
   Call call("qk_norm_rope");
-  Rotation in(call, q, k, cos, sin);
-  in.add_norms(call, q_weight, k_weight, eps, weight_offset, rounding);
-  return rotate(call, in, false);
+  Rotation in(call, q, k, cos, sin, interleaved, half_tables);
+  in.add_norms(call, or_undefined(q_weight), or_undefined(k_weight), eps, weight_offset, rounding);
+  return rotate(call, in, false, out_dtype);
 }
 
 Pair rope_angles(const Tensor& positions, const Tensor& inv_freq, double scale,
@@ -66,7 +80,13 @@ constexpr const char* WEIGHTS[] = {"q_weight", "k_weight"};
 
 // cos and sin rarely need gradients, so those are left to torch's ops.
 void angle_gradients(Backward& b, const Tensor (&grads)[2], bool normalised) {
-  const c10::SymInt pairs = b.shape("cos")[2] / 2;
+  const bool interleaved = b["interleaved"].toBool(), half_tables = b["half_tables"].toBool();
+  const c10::SymInt pairs = b.shape("cos").back() / (half_tables ? 1 : 2);
+  const int64_t side = interleaved ? -1 : -2; // the dimension that holds a pair
+  const auto in_pairs = [&](const Tensor& heads) {
+    const Shape shape = interleaved ? Shape{pairs, 2} : Shape{2, pairs};
+    return heads.narrow_symint(3, 0, 2 * pairs).to(at::kFloat).unflatten_symint(3, shape);
+  };
   Tensor d_cos, d_sin;
   for (int i = 0; i < 2; ++i) {
     Tensor x = b[NAMES[i]].toTensor();
@@ -75,15 +95,14 @@ void angle_gradients(Backward& b, const Tensor (&grads)[2], bool normalised) {
                   {x, b[WEIGHTS[i]], b["eps"], b["weight_offset"], b["rounding"], at::kFloat})[0]
               .toTensor();
     }
-    x = x.narrow_symint(3, 0, 2 * pairs).to(at::kFloat);
-    const Tensor g = grads[i].narrow_symint(3, 0, 2 * pairs).to(at::kFloat);
-    const Tensor turned =
-        at::cat({x.narrow_symint(3, pairs, pairs).neg(), x.narrow_symint(3, 0, pairs)}, 3);
+    x = in_pairs(x);
+    const Tensor g = in_pairs(grads[i]);
+    const Tensor turned = at::stack({x.select(side, 1).neg(), x.select(side, 0)}, side);
     d_cos = i ? d_cos.add(g.mul(x).sum(1)) : g.mul(x).sum(1);
     d_sin = i ? d_sin.add(g.mul(turned).sum(1)) : g.mul(turned).sum(1);
   }
-  b.set("cos", d_cos);
-  b.set("sin", d_sin);
+  b.set("cos", half_tables ? d_cos.sum(side) : d_cos.flatten(2));
+  b.set("sin", half_tables ? d_sin.sum(side) : d_sin.flatten(2));
 }
 
 void gradient(Backward& b) {
@@ -92,6 +111,7 @@ void gradient(Backward& b) {
   Tensor grads[2];
   for (int i = 0; i < 2; ++i) {
     grads[i] = b.grad(i).isNone() ? some.new_zeros_symint(b.shape(NAMES[i])) : b.grad(i).toTensor();
+    grads[i] = grads[i].to(c10::promoteTypes(some.scalar_type(), b.dtype("q")));
   }
   if (b.needs("cos") || b.needs("sin")) angle_gradients(b, grads, normalised);
   for (int i = 0; i < 2; ++i) {
@@ -105,9 +125,11 @@ void gradient(Backward& b) {
   };
   const ScalarType dtype =
       normalised && (is_fine(WEIGHTS[0]) || is_fine(WEIGHTS[1])) ? at::kFloat : b.dtype("cos");
+  const bool is_final = !normalised && grads[0].scalar_type() == b.dtype("q");
   const auto turned =
       call_op("rope_backward",
-              {grads[0], grads[1], b["cos"].toTensor().to(dtype), b["sin"].toTensor().to(dtype)});
+              {grads[0], grads[1], b["cos"].toTensor().to(dtype), b["sin"].toTensor().to(dtype), b["interleaved"], b["half_tables"],
+ is_final ? c10::IValue(b.dtype("q")) : c10::IValue()});
   for (int i = 0; i < 2; ++i) {
     if (!normalised) {
       b.set(NAMES[i], turned[i]);
@@ -140,12 +162,13 @@ void keep_heads_for_angles(c10::ArrayRef<c10::IValue> arguments, std::vector<std
 } // namespace
 
 DEFINE_OPS(ops) {
-  const std::string pair = " -> (Tensor q_out, Tensor k_out)";
-  ops.op("rope(Tensor q, Tensor k, Tensor cos, Tensor sin)" + pair, rope<false>,
+  const std::string forms = c10::str(ROPE_FORMS, ", ScalarType? out_dtype=None)");
+  const std::string pair = forms + " -> (Tensor q_out, Tensor k_out)";
+  ops.op("rope(Tensor q, Tensor k, Tensor cos, Tensor sin, *, " + pair, rope<false>,
          {{"cos", "sin"}, gradient, keep_heads_for_angles});
   ops.op(
-      "qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin,"
-      " float eps=1e-06, *, float weight_offset=0., str rounding='once')" +
+      "qk_norm_rope(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin,"
+      " float eps=1e-06, *, float weight_offset=0., str rounding='once', " +
           pair,
       qk_norm_rope, {{"q", "k", "q_weight", "k_weight", "cos", "sin"}, gradient});
   ops.op(
@@ -154,8 +177,7 @@ DEFINE_OPS(ops) {
       " -> (Tensor cos, Tensor sin)",
       rope_angles);
   ops.backward_op(
-      "rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin) -> (Tensor d_q, Tensor "
-      "d_k)",
+      "rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin, " + forms + " -> (Tensor d_q, Tensor d_k)",
       rope<true>);
 }
 

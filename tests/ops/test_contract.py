@@ -62,7 +62,7 @@ def test_bad_input_raises_before_any_launch(entry, device):
 def test_none_for_a_required_tensor_is_refused_by_name(entry, mode):
     arguments = build(typical(entry), "cpu")
     for name, spec in entry.inputs.items():
-        if not spec.optional and isinstance(arguments[name], torch.Tensor):
+        if not (spec.optional or spec.nullable) and isinstance(arguments[name], torch.Tensor):
             with mode(), pytest.raises(RuntimeError, match=f"^{entry.name}: {name} .* is None"):
                 invoke(entry.wrapper, arguments | {name: None})
 

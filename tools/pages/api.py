@@ -24,6 +24,7 @@ def _tensor(role: str, name: str, spec: TensorSpec) -> dict[str, str]:
     notes = [
         role,
         f"given when {code(spec.when)}" if spec.when else "optional" * spec.optional,
+        "may be `None`" * spec.nullable,
         "written in place" * spec.written,
         f"{spec.count} tensors" if spec.count else "",
         "" if spec.gradient else "no gradient",

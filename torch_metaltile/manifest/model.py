@@ -28,6 +28,7 @@ class TensorSpec:
     dtype: Expression
     dtypes: list[str] = field(default_factory=lambda: list(FLOATS))
     optional: bool = False
+    nullable: bool = False
     when: Expression | None = None
     count: int | None = None
     values: list[Expression] | None = None

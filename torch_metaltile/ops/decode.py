@@ -6,13 +6,14 @@ slot `t % C`. `lengths` counts each row's tokens, including the new ones.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._native import ops
 from .attention import attention_eager
-from .norm import Rounding
+from .norm import Rounding, rms_norm_reference
 from .rope import qk_norm_rope_reference, qk_norm_rope_terms, rope_reference, rope_terms
 
 __all__ = ["decode_attention", "rope_into_cache"]
@@ -36,12 +37,18 @@ def rope_into_cache(
     *,
     weight_offset: float = 0.0,
     rounding: Rounding = "once",
+    interleaved: bool = False,
+    half_tables: bool = False,
+    norm_values: bool = False,
 ) -> Tensor:
     """`rope`, or with weights `qk_norm_rope`, that returns `q` and writes `k` and `v` to a cache.
 
     The cache is a ring of `C` slots. `lengths` counts each row's tokens, including the `S` new
     ones, so new token `i` of row `b` goes to slot `(lengths[b] - S + i) % C`. `cos` and `sin` may
     have a batch size of 1. The cache must share no memory with another argument.
+
+    The results have the dtype of `q`, also with float32 tables. With `norm_values`, `v` goes through
+    an `rms_norm` that has `eps` and no weight.
     """
     return ops().rope_into_cache(
         q,
@@ -57,6 +64,9 @@ def rope_into_cache(
         eps,
         weight_offset=weight_offset,
         rounding=rounding,
+        interleaved=interleaved,
+        half_tables=half_tables,
+        norm_values=norm_values,
     )
 
 
@@ -117,9 +127,11 @@ def _into_cache(
         *,
         weight_offset: float = 0.0,
         rounding: Rounding = "once",
+        norm_values: bool = False,
+        **forms: Any,
     ) -> Tensor:
         if q_weight is None:
-            q, k = plain(q, k, cos, sin)
+            q, k = plain(q, k, cos, sin, out_dtype=q.dtype, **forms)
         else:
             q, k = normed(
                 q,
@@ -131,9 +143,11 @@ def _into_cache(
                 eps,
                 weight_offset=weight_offset,
                 rounding=rounding,
+                out_dtype=q.dtype,
+                **forms,
             )
         _write(keys, k, lengths)
-        _write(values, v, lengths)
+        _write(values, rms_norm_reference(v, None, eps) if norm_values else v, lengths)
         return q
 
     return both

@@ -12,8 +12,8 @@ rope_into_cache:
     q: {shape: [B, QH, S, D], dtype: T, order: [0, 2, 1, 3], gradient: false}
     k: {shape: [B, KH, S, D], dtype: T, order: [0, 2, 1, 3], gradient: false}
     v: {shape: [B, KH, S, D], dtype: T, order: [0, 2, 1, 3], gradient: false}
-    cos: {shape: [B, S, R], dtype: T, values: [-1, 1], gradient: false}
-    sin: {shape: [B, S, R], dtype: T, values: [-1, 1], gradient: false}
+    cos: {shape: [B, S, R // 2 if half_tables else R], dtype: A, values: [-1, 1], gradient: false}
+    sin: {shape: [B, S, R // 2 if half_tables else R], dtype: A, values: [-1, 1], gradient: false}
     keys: {shape: [B, KH, C, D], dtype: T, written: true, gradient: false}
     values: {shape: [B, KH, C, D], dtype: T, written: true, gradient: false}
     lengths: {shape: [B], dtype: int64, values: [S, 3 * C], gradient: false}
@@ -23,6 +23,9 @@ rope_into_cache:
     eps: {default: 1.0e-6, tries: [0.01]}
     weight_offset: {default: 0.0, tries: [1.0]}
     rounding: {default: once, choices: [once, gemma, llama]}
+    interleaved: {default: false, choices: [false, true]}
+    half_tables: {default: false, choices: [false, true]}
+    norm_values: {default: false, choices: [false, true]}
   outputs:
     q_out: {shape: [B, QH, S, D], dtype: T}
   rules:
@@ -46,7 +49,7 @@ decode_attention:
     QH: {edges: [1, 2, 6, 8], cap: 6}
     KH: {edges: [1, 2], cap: 1}
     C: {edges: [0, 1, 9, 64, 65, 131], cap: 70}
-    D: {edges: [1, 7, 20, 64, 72, 128, 136, 256]}
+    D: {edges: [1, 7, 20, 64, 72, 128, 136, 256, 264, 512]}
   independent: B
   inputs:
     q: {shape: [B, QH, S, D], dtype: T, order: [0, 2, 1, 3], gradient: false}
@@ -64,10 +67,10 @@ decode_attention:
     y: {shape: [B, QH, S, D], dtype: T}
   rules:
     - {holds: QH % KH == 0, broken_by: {QH: 4, KH: 3}}
-    - {holds: D <= 256, broken_by: {D: 264}}
+    - {holds: D <= 512, broken_by: {D: 520}}
     - {holds: window == None or window > 0, broken_by: {window: 0}}
     - {holds: softcap == None or softcap > 0, broken_by: {softcap: 0.0}}
-  selects: {W: [float32], D: [64, 128, 256]}
+  selects: {W: [float32], D: [64, 128, 256, 512]}
   one_launch: false
   reference: decode_attention_reference
   eager: decode_attention_eager

@@ -11,14 +11,19 @@ rope:
   inputs:
     q: {shape: [B, QH, S, D], dtype: T, order: [0, 2, 1, 3]}
     k: {shape: [B, KH, S, D], dtype: T, order: [0, 2, 1, 3]}
-    cos: {shape: [1, S, R], dtype: C, values: [-1, 1]}
-    sin: {shape: [1, S, R], dtype: C, values: [-1, 1]}
+    cos: {shape: [1, S, R // 2 if half_tables else R], dtype: C, values: [-1, 1]}
+    sin: {shape: [1, S, R // 2 if half_tables else R], dtype: C, values: [-1, 1]}
+  params:
+    interleaved: {default: false, choices: [false, true]}
+    half_tables: {default: false, choices: [false, true]}
+    out_dtype: {default: null, choices: [null, float32, float16, bfloat16]}
   outputs:
-    q_out: {shape: [B, QH, S, D], dtype: "promote(T, C)"}
-    k_out: {shape: [B, KH, S, D], dtype: "promote(T, C)"}
+    q_out: {shape: [B, QH, S, D], dtype: "out_dtype or promote(T, C)"}
+    k_out: {shape: [B, KH, S, D], dtype: "out_dtype or promote(T, C)"}
   rules:
     - {holds: R % 2 == 0, broken_by: {R: 3}}
     - {holds: R <= D, broken_by: {R: 2048}}
+  selects: {out_dtype: [null, float16, bfloat16]}
   reference: rope_reference
   tolerance: {kind: rounded, terms: rope_terms}
   helpers: [rope_backward]
@@ -29,12 +34,13 @@ rope:
     - {label: moe-prefill, dims: {B: 1, S: 512, QH: 32, KH: 4, R: 128, D: 128}, dtypes: [bfloat16]}
     - {label: qwen3-0.6b-16k, dims: {B: 8, S: 2048, QH: 16, KH: 8, R: 128, D: 128}, only: gpu, dtypes: floats}
     - {label: qwen3-next-16k, dims: {B: 8, S: 2048, QH: 16, KH: 2, R: 64, D: 256}, only: gpu, dtypes: [bfloat16]}
+    - {label: glm4-16k, dims: {B: 8, S: 2048, QH: 32, KH: 2, R: 64, D: 128}, params: {interleaved: true, half_tables: true}, only: gpu, dtypes: [bfloat16]}
 
 qk_norm_rope:
   like: rope
   inputs:
-    q_weight: {shape: [D], dtype: W, values: [0.25, 2]}
-    k_weight: {shape: [D], dtype: W, values: [0.25, 2]}
+    q_weight: {shape: [D], dtype: W, values: [0.25, 2], nullable: true}
+    k_weight: {shape: [D], dtype: W, values: [0.25, 2], nullable: true}
     cos: {}
     sin: {}
   params:

@@ -13,23 +13,29 @@ inline void check_int64(Call& call, std::string_view name, const Tensor& tensor)
   call.on_device(name, tensor);
 }
 
+constexpr const char* ROPE_FORMS = "bool interleaved=False, bool half_tables=False";
+
 // The checked inputs of a rotation, and of the norms before it if there are any.
 struct Rotation {
-  Rotation(Call& call, const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin)
-      : q(q), k(k), cos(cos), sin(sin) {
+  Rotation(Call& call, const Tensor& q, const Tensor& k, const Tensor& given_cos,
+           const Tensor& given_sin, bool interleaved, bool half_tables)
+      : q(q), k(k), cos(given_cos), sin(given_sin), interleaved(interleaved), half_tables(half_tables) {
     call.data("q", q);
     call.dims("q", q, 4, HEADS_LAYOUT);
     call.has_rows("q", q);
     call.dims("k", k, 4, HEADS_LAYOUT);
     const auto size = q.sym_sizes();
     call.data("k", k, {size[0], k.sym_size(1), size[2], size[3]}, q.scalar_type());
-    call.dims("cos", cos, 3, "[batch or 1, tokens, rotating channels]");
-    call.data("cos", cos,
-              {cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0], size[2], cos.sym_size(2)});
+    if (cos.dim() != 2) call.dims("cos", cos, 3, "[batch or 1, tokens, angles] or [tokens, angles]");
+    const c10::SymInt angles = cos.sym_size(-1);
+    Shape shape = {size[2], angles};
+    if (cos.dim() == 3) shape.insert(shape.begin(), cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0]);
+    call.data("cos", cos, shape);
     call.data("sin", sin, cos.sym_sizes(), cos.scalar_type());
-    REQUIRE(call, cos.sym_size(2) % 2 == 0 && cos.sym_size(2) <= size[3],
-            "the last dimension of cos must be even and at most q's, ", size[3], ", but is ",
-            cos.sym_size(2));
+    REQUIRE(call, half_tables ? 2 * angles <= size[3] : angles % 2 == 0 && angles <= size[3],
+            "the last dimension of cos must be ", half_tables ? "at most half of" : "even and at most",
+            " q's, ", size[3], ", but is ", angles);
+    if (cos.dim() == 2) cos = cos.unsqueeze(0), sin = sin.unsqueeze(0);
   }
 
   void add_norms(Call& call, const Tensor& for_q, const Tensor& for_k, double eps,
@@ -40,7 +46,10 @@ struct Rotation {
     norm = norm_options(call, k, "k_weight", for_k, eps, weight_offset, rounding);
     q_weight = for_q;
     k_weight = for_k;
+    normalise = true;
   }
+
+  ScalarType promoted() const { return c10::promoteTypes(q.scalar_type(), cos.scalar_type()); }
 
   ScalarType weight_dtype() const {
     const ScalarType x = q.scalar_type();
@@ -68,16 +77,19 @@ struct Rotation {
     p.tokens = q.size(2);
     p.q_heads = q.size(1);
     p.heads = heads;
-    p.pairs = cos.size(2) / 2;
-    p.normalise = norm.has_weight;
+    p.pairs = cos.size(2) / (half_tables ? 1 : 2);
+    p.normalise = normalise;
+    p.interleaved = interleaved;
+    p.half_tables = half_tables;
     launch.other_rows(q_weight);
     launch.other_rows(k_weight);
     launch.starts_at(p.pairs);
     return {std::move(launch), p};
   }
 
-  const Tensor &q, &k, &cos, &sin;
-  Tensor q_weight, k_weight;
+  const Tensor &q, &k;
+  Tensor cos, sin, q_weight, k_weight;
+  bool interleaved, half_tables, normalise = false;
   NormOptions norm{};
 };
 

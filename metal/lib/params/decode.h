@@ -2,11 +2,12 @@
 #include "params/rope.h"
 
 // The largest head size of decode attention.
-#define WIDEST_DECODE_HEAD 256
+#define WIDEST_DECODE_HEAD 512
 // A GPU's threadgroup in decode attention.
 #define DECODE_THREADS 128
-// The query heads that share one reading of their keys and values.
-#define BLOCK_HEADS 4
+// The query heads that share one reading of their keys and values. More of the widest would fit
+// neither in registers nor in Apple's threadgroup memory.
+#define BLOCK_HEADS(width) ((width) > 256 ? 2 : 4)
 // Each split of a query's keys but the last has a multiple of this many.
 #define SPLIT_STEP 32
 // The channels of one head whose splits a threadgroup combines.
