@@ -1,13 +1,10 @@
-// Cross entropy. exp(x - largest) is computed as exp2((x - largest) * log2(e)).
+// Cross entropy and log-probabilities, of the scores z that params/loss.h defines.
+// exp(z - largest) is computed as exp2((z - largest) * log2(e)).
 #include "maths.h"
 #include "report.h"
 #include "team.h"
 
 #include "params/loss.h"
-
-struct PowerOfTwo {
-  static INLINE real value(real x) { return power_of_two(x); }
-};
 
 // Whether a row has a loss and a gradient. A target that is no class has neither: a GPU reports it
 // late, and training goes on until then.
@@ -15,120 +12,281 @@ INLINE bool counts(int64_t target, constant Classes& classes) {
   return target != classes.ignore_index && target >= 0 && target < classes.count;
 }
 
-// loss = logsumexp(logits) - logits[target], in one pass. `statistics` gets each row's largest
-// logit and the log2 of its sum. The columns may come in several launches, in order; until the
-// last, `losses` holds the target's logit.
+// The scores, before their factor.
+template <typename P, typename T>
+INLINE P unscaled(P x, device const T* bias, Slot<P> s, constant Objective& o) {
+  if (o.has_bias) x = x + load(bias, s);
+  if (o.capped) {
+    EACH(i, P::reals) x.v[i] = maths::tanh(x.v[i] * o.cap_scale);
+  }
+  return x;
+}
+
+template <typename T>
+INLINE float score_at(device const T* logit, device const T* bias, constant Objective& o) {
+  const real x = splat(load_one(logit) + load_one(bias, o.has_bias));
+  return first_of(o.capped ? maths::tanh(x * o.cap_scale) : x) * o.factor;
+}
+
+// top - z, kept finite so that a weight of zero cancels it.
+INLINE real finite_gap(real top, real z) {
+  return min(top - z, splat(-LOWEST));
+}
+
+INLINE float log_sum_exp(device const float* known) {
+  return known[TOP] + known[LOG2_SUM] * LN_2;
+}
+
+// Sums over some of a row's scores.
+struct Sums {
+  real top;    // the largest
+  real sum;    // of exp(z - top)
+  real spread; // as SPREAD, but with exp(z - top) for the softmax
+  real mass;   // as MASS
+};
+
+// Refers `spread` to a larger top. Returns the factor that does the same for `sum`.
+INLINE real raise_top(thread Sums& r, real top, constant Objective& o) {
+  const real shrink = power_of_two((r.top - top) * LOG2_E);
+  if (o.log_probs) r.spread = fma(r.sum * shrink, finite_gap(top, r.top), r.spread * shrink);
+  if (o.smoothing > 0.0f) r.spread = fma(r.mass, finite_gap(top, r.top), r.spread);
+  r.top = top;
+  return shrink;
+}
+
+template <typename P>
+INLINE void add_scores(
+    thread Sums& r, P z, device const float* class_weights, Slot<P> s, constant Objective& o) {
+  real top = r.top, recent = splat(0.0f), spread = splat(0.0f), mass = splat(0.0f);
+  EACH(i, P::reals) top = max(top, z.v[i]);
+  const real shrink = raise_top(r, top, o);
+  if (o.log_probs) {
+    const P inside = padded(z, s, 0.0f);
+    EACH(i, P::reals) {
+      const real gap = finite_gap(top, z.v[i]), weight = power_of_two((z.v[i] - top) * LOG2_E);
+      recent += weight;
+      spread = fma(weight, gap, spread);
+      mass += inside.v[i];
+    }
+  } else {
+    EACH(i, P::reals) recent += power_of_two((z.v[i] - top) * LOG2_E);
+  }
+  if (o.smoothing > 0.0f) {
+    EACH_ACCESS(k, s, P) {
+      typedef Pack<P::access_reals> One;
+      const Slot<One> at = part(s, k);
+      const One weight = o.weighted ? load(class_weights, at) : padded(filled<One>(1.0f), at, 0.0f);
+      One gap;
+      EACH(i, One::reals) gap.v[i] = top - z.v[k * One::reals + i];
+      spread += dot_of(weight, padded(gap, at, 0.0f));
+      EACH(i, One::reals) mass += weight.v[i];
+    }
+  }
+  r.sum = fma(r.sum, shrink, recent);
+  r.spread += spread;
+  r.mass += mass;
+}
+
+// With w the classes' weights, e the smoothing, t the target and L = logsumexp(z), in one pass:
+//   loss = (1 - e) w[t] (L - z[t]) + e mean(w (L - z)) + z_loss L^2
+// Or z[t] - L, and the entropy. The columns may come in several launches, in order.
 template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void row_losses(
     device const T* logits [[buffer(0)]],
-    device const I* targets [[buffer(1)]],
-    device float* losses [[buffer(2)]],
-    device float* statistics [[buffer(3)]],
-    constant RowLossesParams& p [[buffer(4)]],
+    device const T* bias [[buffer(1)]],
+    device const float* class_weights [[buffer(2)]],
+    device const I* targets [[buffer(3)]],
+    device float* losses [[buffer(4)]],
+    device float* entropies [[buffer(5)]],
+    device float* statistics [[buffer(6)]],
+    constant RowLossesParams& p [[buffer(7)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef Unrolled<PackOf<T>, LOSS_ELEMENTS> P;
-  threadgroup float scratch[2 * SCRATCH_FLOATS];
+  threadgroup float scratch[4 * SCRATCH_FLOATS];
+  constant Objective& o = p.objective;
   const Team team = summing(team_of(p.rows, group, tid));
   logits += start(team, p.logits);
+  bias += p.first_column;
 
-  // Each thread keeps its largest logit so far, and rescales its sum when that changes.
-  real largest = splat(LOWEST), sum = splat(0.0f);
+  // Each thread keeps its largest score so far, and rescales its sums when that changes.
+  Sums own = {splat(LOWEST), splat(0.0f), splat(0.0f), splat(0.0f)};
   EACH_MASKED_SLOT(s, team, P) {
-    const P x = padded(load(logits, s), s, -INFINITY);
-    const real before = largest;
-    EACH(i, P::reals) largest = max(largest, x.v[i]);
-    real recent = splat(0.0f);
-    EACH(i, P::reals) recent += power_of_two((x.v[i] - largest) * LOG2_E);
-    sum = fma(sum, power_of_two((before - largest) * LOG2_E), recent);
+    P z = load(logits, s);
+    if (o.changes_logits) {
+      EACH_ACCESS(k, s, P) set_part(z, k, unscaled(part(z, k), bias, part(s, k), o) * o.factor);
+    }
+    add_scores(own, padded(z, s, -INFINITY), class_weights + p.first_column, s, o);
   }
-  float top = across_team<Larger>(max_of(largest), team, scratch);
-  const float own = sum_of(sum * power_of_two((largest - top) * LOG2_E));
-  float total = across_team<Plus>(own, team, scratch + SCRATCH_FLOATS);
+  device float* known = statistics + team.row * ROW_STATISTICS;
+  const bool resumes = p.first_column > 0 && is_leader(team);
+  const float largest = max(max_of(own.top), resumes ? known[TOP] : LOWEST);
+  const float top = across_team<Larger>(largest, team, scratch);
+  const real shrink = raise_top(own, splat(top), o);
+  float sums[3] = {sum_of(own.sum * shrink), sum_of(own.spread), sum_of(own.mass)};
+  each_across_team<Plus, 3>(sums, team, scratch + SCRATCH_FLOATS);
   if (!is_leader(team)) return;
 
-  if (p.first_column > 0) {
-    const float earlier_top = statistics[2 * team.row], both = max(top, earlier_top);
-    const float earlier = (earlier_top - both) * LOG2_E + statistics[2 * team.row + 1];
-    total =
-        first_of(total * power_of_two(splat((top - both) * LOG2_E)) + power_of_two(splat(earlier)));
-    top = both;
+  if (resumes) {
+    const real sum = power_of_two(splat(known[LOG2_SUM]));
+    const real spread = known[SPREAD] * (o.log_probs ? sum : splat(1.0f));
+    Sums earlier = {splat(known[TOP]), sum, spread, splat(known[MASS])};
+    sums[0] += first_of(sum * raise_top(earlier, splat(top), o));
+    sums[1] += first_of(earlier.spread);
+    sums[2] += known[MASS];
   }
-  const float log2_sum = first_of(precise::log2(splat(total)));
   const int64_t target = targets[team.row], column = target - p.first_column;
-  float loss = 0.0f;
-  if (counts(target, p.classes) && column < int64_t(team.width)) {
-    loss = column < 0 ? losses[team.row] : load_one(logits + column);
-    if (p.first_column + team.width == p.classes.count) loss = (top - loss) + log2_sum * LN_2;
+  const bool counted = counts(target, o.classes);
+  if (counted && column >= 0 && column < int64_t(team.width)) {
+    known[CHOSEN] = score_at(logits + column, bias + column, o);
+  } else if (!resumes) {
+    known[CHOSEN] = 0.0f;
   }
-  losses[team.row] = loss;
-  statistics[2 * team.row] = top;
-  statistics[2 * team.row + 1] = log2_sum;
+  known[TOP] = top;
+  known[LOG2_SUM] = first_of(precise::log2(splat(sums[0])));
+  known[SPREAD] = o.log_probs && sums[0] > 0.0f ? sums[1] / sums[0] : sums[1];
+  known[MASS] = sums[2];
+
+  const float log_sum = known[LOG2_SUM] * LN_2;
+  float loss = (top - known[CHOSEN]) + log_sum;
+  if (o.weighted && counted) loss *= class_weights[target];
+  if (o.smoothing > 0.0f) {
+    const float even = (sums[1] + sums[2] * log_sum) / float(o.classes.count);
+    loss = (1.0f - o.smoothing) * loss + o.smoothing * even;
+  }
+  if (o.z_loss > 0.0f) loss += o.z_loss * log_sum_exp(known) * log_sum_exp(known);
+  losses[team.row] = !counted ? 0.0f : o.log_probs ? -loss : loss;
+  if (o.log_probs) entropies[team.row] = counted ? known[SPREAD] + log_sum : 0.0f;
 }
 
-// The sum or the mean of the losses, and what it was divided by. One team takes them all, and
-// reports a target that is neither a class nor ignored.
+// Kahan's sum, for a thread that may add up millions of numbers one by one.
+struct Compensated {
+  float sum;
+  float lost;
+};
+
+INLINE void add(thread Compensated& c, float x) {
+  const float term = x - c.lost, sum = c.sum + term;
+  c.lost = (sum - c.sum) - term;
+  c.sum = sum;
+}
+
+// The sum or the mean of the losses and of the z-losses, which `losses` leaves out, and what each
+// of the two was divided by. One team takes them all, and reports a target that is neither a class
+// nor ignored.
 template <typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void total_loss(
     device const float* losses [[buffer(0)]],
     device const I* targets [[buffer(1)]],
-    device float* loss [[buffer(2)]],
-    device float* divisor [[buffer(3)]],
-    device Report* report [[buffer(4)]],
-    constant TotalLossParams& p [[buffer(5)]],
+    device const float* class_weights [[buffer(2)]],
+    device const float* statistics [[buffer(3)]],
+    device float* loss [[buffer(4)]],
+    device float* divisors [[buffer(5)]],
+    device Report* report [[buffer(6)]],
+    constant TotalLossParams& p [[buffer(7)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<float> P;
-  threadgroup float scratch[3 * SCRATCH_FLOATS];
+  threadgroup float scratch[5 * SCRATCH_FLOATS];
+  constant Objective& o = p.objective;
   const Team team = summing(team_of(p.rows, group, tid));
   LongSum sum = empty_sum();
   EACH_SLOT(s, team, P) add_dot(sum, load(losses, s), filled<P>(1.0f), s);
   uint counted = 0;
-  int64_t bad = p.classes.ignore_index; // until this thread meets a bad target
+  Compensated weights = {}, squares = {};
+  int64_t bad = o.classes.ignore_index; // until this thread meets a bad target
   for (uint i = team.rank; i < team.width; i += team.size) {
     const int64_t target = targets[i];
-    counted += counts(target, p.classes);
-    if (!counts(target, p.classes) && bad == p.classes.ignore_index) bad = target;
+    if (!counts(target, o.classes)) {
+      if (bad == o.classes.ignore_index) bad = target;
+      continue;
+    }
+    ++counted;
+    if (o.weighted) add(weights, class_weights[target]);
+    if (o.z_loss > 0.0f) {
+      const float whole = log_sum_exp(statistics + uint64_t(i) * ROW_STATISTICS);
+      add(squares, whole * whole);
+    }
   }
   const float total = team_sum(sum, team, scratch);
-  const float count = across_team<Plus>(float(counted), team, scratch + SCRATCH_FLOATS);
+  float sums[3] = {float(counted), o.weighted ? weights.sum : float(counted), squares.sum};
+  each_across_team<Plus, 3>(sums, team, scratch + SCRATCH_FLOATS);
   // Only one thread may report: the first of those that met a bad target.
-  const float claim = bad == p.classes.ignore_index ? 0.0f : float(team.size - team.rank);
-  const float best_claim = across_team<Larger>(claim, team, scratch + 2 * SCRATCH_FLOATS);
+  const float claim = bad == o.classes.ignore_index ? 0.0f : float(team.size - team.rank);
+  const float best_claim = across_team<Larger>(claim, team, scratch + 4 * SCRATCH_FLOATS);
   if (claim > 0.0f && claim == best_claim) complain(report, p.complaint, bad);
   if (tid > 0) return;
   // The mean of no rows is NaN, as torch's is, but bad targets must not make it so.
-  const float rows = best_claim > 0.0f ? max(count, 1.0f) : count;
-  *divisor = p.mean ? rows : 1.0f;
-  *loss = p.mean ? total / rows : total;
+  const bool divides = p.mean && (sums[0] > 0.0f || best_claim == 0.0f);
+  divisors[0] = divides ? sums[1] : 1.0f;
+  divisors[1] = divides ? sums[0] : 1.0f;
+  *loss = divides ? total / sums[1] + o.z_loss * sums[2] / sums[0] : total + o.z_loss * sums[2];
 }
 
-// d_logits = (softmax(logits) - onehot(target)) * d_loss, for some of the columns. Without
-// `logits` it works in place, since Metal does not let two buffer arguments overlap.
+// The gradient of `row_losses`, for some of the columns. With P = softmax(z), that of z is
+//   own * (P - onehot(target)) + P * (level + slope * (top - z)) - even * w.
+// Without `logits` it works in place, since Metal does not let two buffer arguments overlap.
 template <typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void loss_backward(
     device const T* logits [[buffer(0)]],
     device T* d_logits [[buffer(1)]],
     device const float* d_loss [[buffer(2)]],
-    device const I* targets [[buffer(3)]],
-    device const float* statistics [[buffer(4)]],
-    constant LossBackwardParams& p [[buffer(5)]],
+    device const float* d_second [[buffer(3)]],
+    device const T* bias [[buffer(4)]],
+    device const float* class_weights [[buffer(5)]],
+    device const I* targets [[buffer(6)]],
+    device const float* statistics [[buffer(7)]],
+    constant LossBackwardParams& p [[buffer(8)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef Unrolled<PackOf<T>, MAP_ELEMENTS> P;
+  typedef PackOf<T> One;
+  typedef Unrolled<One, MAP_ELEMENTS> P;
+  constant Objective& o = p.objective;
   const Team team = team_of(p.rows, group, tid);
   d_logits += start(team, p.d_logits);
   logits = is_given(p.logits) ? logits + start(team, p.logits) : d_logits;
-  const int64_t target = targets[team.row];
-  const bool counted = counts(target, p.classes);
-  const int64_t in_piece = (counted ? target : -1) - p.first_column - int64_t(team.column);
+  const int64_t target = targets[team.row], first = p.first_column + int64_t(team.column);
+  const bool counted = counts(target, o.classes);
+  const int64_t in_piece = (counted ? target : -1) - first;
   const int column = in_piece >= 0 && in_piece < int64_t(team.width) ? int(in_piece) : -1;
-  const float top = statistics[2 * team.row], log2_sum = statistics[2 * team.row + 1];
+  device const float* known = statistics + team.row * ROW_STATISTICS;
+  const float top = known[TOP], log2_sum = known[LOG2_SUM];
   const float scale = d_loss[team.row * p.d_loss.stride];
+  const bool more_terms = is_given(p.d_second) || o.smoothing > 0.0f;
+  float own = (o.log_probs ? -scale : scale) * (1.0f - o.smoothing);
+  if (o.weighted && counted) own *= class_weights[target];
+  float level = 0.0f, slope = 0.0f, even = 0.0f;
+  if (more_terms) {
+    const float second = is_given(p.d_second) ? d_second[team.row * p.d_second.stride] : 0.0f;
+    even = scale * o.smoothing / float(o.classes.count);
+    slope = o.log_probs ? second : 0.0f;
+    level = o.log_probs ? -second * known[SPREAD]
+                        : even * known[MASS] + second * 2.0f * o.z_loss * log_sum_exp(known);
+  }
   EACH_SLOT(s, team, P) {
-    const P softmax = apply<PowerOfTwo>((load(logits, s) - top) * LOG2_E - log2_sum);
-    const P gradient = (softmax - one_at(column, s)) * scale;
-    store(d_logits, s, counted ? gradient : filled<P>(0.0f));
+    const P all = load(logits, s);
+    EACH_ACCESS(k, s, P) {
+      const Slot<One> at = part(s, k);
+      One x = part(all, k), z = x, softmax;
+      if (o.changes_logits) x = unscaled(x, bias + first, at, o), z = x * o.factor;
+      EACH(i, One::reals) softmax.v[i] = power_of_two((z.v[i] - top) * LOG2_E - log2_sum);
+      One gradient = (softmax - one_at(column, at)) * own;
+      if (more_terms) {
+        EACH(i, One::reals) {
+          const real sloped = softmax.v[i] * slope * finite_gap(splat(top), z.v[i]);
+          gradient.v[i] += fma(softmax.v[i], level, sloped);
+        }
+        const bool weighs = o.weighted && o.smoothing > 0.0f;
+        gradient = gradient - (weighs ? load(class_weights + first, at) : filled<One>(1.0f)) * even;
+      }
+      if (o.changes_logits) {
+        EACH(i, One::reals) {
+          gradient.v[i] *=
+              (o.capped ? maths::one_minus_square(x.v[i]) * o.cap_scale : splat(1.0f)) * o.factor;
+        }
+      }
+      store(d_logits, at, counted ? gradient : filled<One>(0.0f));
+    }
   }
 }
 

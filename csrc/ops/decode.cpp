@@ -107,8 +107,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   call.shape("starts", starts, {q.sym_size(0)});
   call.data("sinks", sinks, {q.sym_size(1)});
   REQUIRE(call, !window || *window > 0, "window must be 1 or more, but is ", *window);
-  REQUIRE(call, !softcap || (float(*softcap) > 0 && *softcap < 1e38),
-          "softcap must be positive and finite, but is ", *softcap);
+  call.positive("softcap", softcap);
   const Tensor y = at::empty_permuted_symint(q.sym_sizes(), {0, 2, 1, 3}, q.options());
   if (!needs_work(y)) return y;
 

@@ -1,11 +1,13 @@
 """Quantised weights.
 
-`linear`, `multi_linear`, `gated_linear`, `moe_gate_up`, `moe_down`, `embedding_gather` and
-`linear_cross_entropy` take a `Packed` in place of a weight, and then call these ops, which take
-its fields. Activations are never quantised, and a packed weight has no gradient.
+`linear`, `multi_linear`, `gated_linear`, `moe_gate_up`, `moe_down`, `embedding_gather`,
+`linear_cross_entropy` and `linear_log_probs` take a `Packed` in place of a weight, and then call
+these ops, which take its fields. Activations are never quantised, and a packed weight has no
+gradient.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from torch import Tensor
 from .._native import ops
 from .embedding import embedding_gather_reference
 from .linear import Activation, gated_linear_reference, linear_reference, multi_linear_reference
-from .loss import Reduction, linear_cross_entropy_reference
+from .loss import Reduction, linear_cross_entropy_reference, linear_log_probs_reference
 from .moe import moe_down_reference, moe_gate_up_reference
 from .packed_format import Kind, Packed, unpack_reference
 
@@ -22,6 +24,7 @@ __all__ = [
     "packed_gated_linear",
     "packed_linear",
     "packed_linear_cross_entropy",
+    "packed_linear_log_probs",
     "packed_moe_down",
     "packed_moe_gate_up",
     "packed_multi_linear",
@@ -251,20 +254,33 @@ def packed_linear_cross_entropy(
     *,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """`linear_cross_entropy` with a packed head, of which each pass unpacks a slice at a time."""
-    return ops().packed_linear_cross_entropy(
-        hidden,
-        target,
-        codes,
-        scales,
-        offsets,
-        bits,
-        kind,
-        factor,
-        ignore_index=ignore_index,
-        reduction=reduction,
-    )
+    return ops().packed_linear_cross_entropy(hidden, target, codes, scales, offsets, bits, kind, factor, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing, class_weight=class_weight, softcap=softcap, z_loss=z_loss, bias=bias)
+
+
+def packed_linear_log_probs(
+    hidden: Tensor,
+    target: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    offsets: Tensor | None = None,
+    bits: int = 4,
+    kind: Kind = "affine",
+    factor: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+) -> tuple[Tensor, Tensor]:
+    """`linear_log_probs` with a packed head, of which each pass unpacks a slice at a time."""
+    return ops().packed_linear_log_probs(hidden, target, codes, scales, offsets, bits, kind, factor, bias=bias, temperature=temperature, softcap=softcap, ignore_index=ignore_index)
 
 
 def _dense(
@@ -442,11 +458,22 @@ def packed_linear_cross_entropy_reference(
     bits: int = 4,
     kind: Kind = "affine",
     factor: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Reduction = "mean",
+    **options: Any,
 ) -> Tensor:
     weight = _dense(hidden.dtype, codes, scales, offsets, bits, kind, factor)
-    return linear_cross_entropy_reference(
-        hidden, weight, target, ignore_index=ignore_index, reduction=reduction
-    )
+    return linear_cross_entropy_reference(hidden, weight, target, **options)
+
+
+def packed_linear_log_probs_reference(
+    hidden: Tensor,
+    target: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    offsets: Tensor | None = None,
+    bits: int = 4,
+    kind: Kind = "affine",
+    factor: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    weight = _dense(hidden.dtype, codes, scales, offsets, bits, kind, factor)
+    return linear_log_probs_reference(hidden, weight, target, **options)

@@ -248,7 +248,6 @@ packed_linear_cross_entropy:
   independent: null
   inputs:
     x: null
-    bias: null
     residual: null
     hidden: {shape: [N, H], dtype: T}
     target: {shape: [N], dtype: I, dtypes: [int64, int32], values: [0, O]}
@@ -256,17 +255,38 @@ packed_linear_cross_entropy:
     scales: {}
     offsets: {}
     factor: {}
+    class_weight: {shape: [O], dtype: float32, values: [0.25, 2], optional: true, gradient: false}
+    bias: {}
   params:
     ignore_index: {default: -100, tries: [0]}
     reduction: {default: mean, choices: [mean, sum, none]}
+    label_smoothing: {default: 0.0, tries: [0.1]}
+    softcap: {default: null, tries: [1.5]}
+    z_loss: {default: 0.0, tries: [0.05]}
   outputs:
     y: null
     loss: {shape: ["N if reduction == 'none' else None"], dtype: float32}
   reference: packed_linear_cross_entropy_reference
   helpers: [packed_linear_cross_entropy_forward, packed_linear_cross_entropy_backward]
-  autocast: [hidden]
+  autocast: [hidden, bias]
   one_launch: false
   bytes: hidden + codes + scales + offsets + target + loss
   flops: 2 * N * O * H
   workloads:
     - {label: qwen3-8b-train-2k, dims: {N: 2048, O: 151936, H: 4096}, only: gpu, backward: true}
+
+packed_linear_log_probs:
+  like: packed_linear_cross_entropy
+  inputs:
+    class_weight: null
+  params:
+    reduction: null
+    label_smoothing: null
+    z_loss: null
+    temperature: {default: 1.0, tries: [0.7]}
+  outputs:
+    loss: null
+    log_probs: {shape: [N], dtype: float32}
+    entropy: {shape: [N], dtype: float32}
+  reference: packed_linear_log_probs_reference
+  bytes: hidden + codes + scales + offsets + target + log_probs + entropy

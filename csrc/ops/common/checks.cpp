@@ -83,6 +83,11 @@ void Call::epsilon(double eps) const {
   REQUIRE(*this, eps >= 0, "eps must be 0 or more, but is ", eps);
 }
 
+void Call::positive(std::string_view argument, std::optional<double> value) const {
+  REQUIRE(*this, !value || (*value > 1e-37 && *value < 1e38), argument,
+          " must be positive and finite, but is ", *value);
+}
+
 uint32_t Call::option(std::string_view argument, std::string_view given,
                       std::initializer_list<std::string_view> options) const {
   const auto found = std::find(options.begin(), options.end(), given);

@@ -44,6 +44,8 @@ class Call {
   void has_rows(std::string_view argument, const Tensor& tensor) const;
   void dtype(std::string_view argument, ScalarType dtype) const;
   void epsilon(double eps) const;
+  // Positive and finite as a float, if it is given.
+  void positive(std::string_view argument, std::optional<double> value) const;
   // The position of `given` among the options.
   uint32_t option(std::string_view argument, std::string_view given,
                   std::initializer_list<std::string_view> options) const;
