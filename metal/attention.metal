@@ -19,7 +19,8 @@ INLINE void exclude_own_value(
   }
 }
 
-// y = softmax(scale * q k^T + mask) v. Each SIMD group takes TILE_ROWS queries through all keys.
+// y = softmax(scale * q k^T + mask) v. Each SIMD group takes TILE_ROWS queries through the keys
+// that its threadgroup may see. A head's sink is one more score, which has no value.
 // `statistics` gets each query's largest score, and the reciprocal of its sum.
 template <typename T, int D, int Size>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void attention(
@@ -29,7 +30,8 @@ template <typename T, int D, int Size>
     device T* y [[buffer(3)]],
     device const AnyMask* mask [[buffer(4)]],
     device float* statistics [[buffer(5)]],
-    constant AttentionParams& p [[buffer(6)]],
+    device const AnyFloat* sinks [[buffer(6)]],
+    constant AttentionParams& p [[buffer(7)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef Stage<T, D, Size> S;
@@ -47,18 +49,23 @@ template <typename T, int D, int Size>
                           p.width};
   const Source<T> values = {v + offset_of(p.v, batch, head / p.sharing, 0), p.v.token, p.keys,
                             p.width};
-  const uint end = p.causal ? min(p.keys, group_first + group_rows) : p.keys;
+  const Reach reach = reach_of<true>(group_first, group_rows, p);
+  const uint begin = reach.begin, end = reach.end;
 
-  start_stage<S, D>(key_stage, keys, 0, tid);
+  if (begin < end) start_stage<S, D>(key_stage, keys, begin, tid);
   Tile<D> sum;
   load_tile(sum, queries, first, lane);
   const LeftOperand<T, D> query = as_operand<T>(sum);
   clear(sum);
   real largest[ROW_SETS], total[ROW_SETS];
-  EACH(set, ROW_SETS) largest[set] = splat(LOWEST), total[set] = splat(0.0f);
+  const real sink = splat(row_scalar(sinks, p.sinks, head) * LOG2_E);
+  EACH(set, ROW_SETS) {
+    largest[set] = max(splat(LOWEST), sink);
+    total[set] = tile_column(lane, 0) == 0 ? power_of_two(sink - largest[set]) : splat(0.0f);
+  }
 
   // The values are copied while the keys are multiplied, and the next keys while the values are.
-  for (uint column = 0; column < end; column += S::rows) {
+  for (uint column = begin; column < end; column += S::rows) {
     await_stage();
     start_stage<S, D>(value_stage, values, column, tid);
     Scores s;
@@ -67,7 +74,8 @@ template <typename T, int D, int Size>
     await_stage();
     if (column + S::rows < end) start_stage<S, D>(key_stage, keys, column + S::rows, tid);
 
-    finish_scores<true, T>(s, mask, batch, head, Corner{first, column, lane}, p);
+    scale_scores(s, p);
+    mask_scores<true, T>(s, mask, batch, head, Corner{first, column, lane}, p);
     EACH(set, ROW_SETS) {
       real top = largest[set], recent = splat(0.0f);
       IN_TILE(j, Scores::own) top = max(top, s.v[set][j]);
@@ -98,9 +106,11 @@ template <typename T, int D, int Size>
 // For each query the backward pass is given its largest score, the reciprocal of its softmax's sum,
 // and <dy, y>.
 #define STATISTICS 3
+// The n-th of those, for the query of a tile's element.
+#define KNOWN(n) (ByQuery ? of_rows[set][n] : splat(of_columns[n * S::rows + tile_column(lane, j)]))
 
-// With P the softmax, dS = P * (dy v^T - <dy, y>), one of: dq = scale * dS k, dk = scale * dS^T q,
-// dv = P^T dy. `Of` says which. A launch shares out the rows of its result, so it needs no atomics
+// With P the softmax, dS = P * (dy v^T - <dy, y>) times the slope of any cap, one of:
+// dq = scale * dS k, dk = scale * dS^T q, dv = P^T dy. `Of` says which. A launch shares out the rows of its result, so it needs no atomics
 // and every run gives the same bits; and it has one accumulator, which fits in registers.
 template <int Of, typename T, int D>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void attention_backward(
@@ -135,8 +145,8 @@ template <int Of, typename T, int D>
                            p.width};
   const Source<T> keys = {k + offset_of(p.k, batch, key_head, 0), p.k.token, p.keys, p.width};
   const Source<T> values = {v + offset_of(p.v, batch, key_head, 0), p.v.token, p.keys, p.width};
-  const uint begin = p.causal && !ByQuery ? group_first : 0;
-  const uint end = !ByQuery ? p.queries : p.causal ? min(p.keys, group_first + group_rows) : p.keys;
+  const Reach reach = reach_of<ByQuery>(group_first, group_rows, p);
+  const uint begin = reach.begin, end = reach.end;
 
   Tile<D> sum;
   load_tile(sum, ByQuery ? queries : keys, first, lane);
@@ -177,16 +187,18 @@ template <int Of, typename T, int D>
       if (column + S::rows < end) start_stage<S, D>(early_stage, early, column + S::rows, tid);
 
       if (Of != PASS_V) add_product<true, S::stride>(s, for_scores, late_stage, lane);
-      const Corner at = {first, column, lane};
-      finish_scores<ByQuery, T>(s, mask, batch, first_head + i, at, p);
+      scale_scores(s, p);
+      if (Of != PASS_V) {
+        EACH_ELEMENT(set, j, Scores) slopes.v[set][j] -= KNOWN(2);
+      }
+      if (Of != PASS_V && p.capped) {
+        const float to_tanh = LN_2 / p.cap;
+        EACH_ELEMENT(set, j, Scores) slopes.v[set][j] *= maths::one_minus_square(s.v[set][j] * to_tanh);
+      }
+      mask_scores<ByQuery, T>(s, mask, batch, first_head + i, Corner{first, column, lane}, p);
       EACH_ELEMENT(set, j, Scores) {
-        real own[STATISTICS];
-        EACH(n, STATISTICS) {
-          own[n] =
-              ByQuery ? of_rows[set][n] : splat(of_columns[n * S::rows + tile_column(lane, j)]);
-        }
-        const real weight = power_of_two(s.v[set][j] - own[0]) * own[1];
-        s.v[set][j] = Of == PASS_V ? weight : weight * (slopes.v[set][j] - own[2]);
+        const real weight = power_of_two(s.v[set][j] - KNOWN(0)) * KNOWN(1);
+        s.v[set][j] = Of == PASS_V ? weight : weight * slopes.v[set][j];
       }
       add_product<false, S::stride>(sum, as_operand<T>(s), late_stage, lane);
     }

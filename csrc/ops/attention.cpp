@@ -2,8 +2,11 @@
 // call takes is decided in torch_metaltile/tuning/choices.py.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+
+#include <numbers>
 
 #include "backends/recorder.h"
 #include "ops/common/heads.h"
@@ -22,6 +25,9 @@ struct Inputs {
   Tensor q, k, v, mask;
   bool causal;
   std::optional<double> scale;
+  std::optional<int64_t> window;
+  std::optional<double> softcap;
+  Tensor sinks;
 
   void check(Call& call) const {
     call.data("q", q);
@@ -30,6 +36,9 @@ struct Inputs {
     const auto size = q.sym_sizes();
     call.data("k", k, {size[0], k.sym_size(1), k.sym_size(2), size[3]}, q.scalar_type());
     call.data("v", v, k.sym_sizes(), q.scalar_type());
+    REQUIRE(call, !window || *window > 0, "window must be 1 or more, but is ", *window);
+    call.positive("softcap", softcap);
+    call.data("sinks", sinks, {size[1]});
     if (!mask.defined()) return;
     if (mask.scalar_type() != at::kBool) call.dtype("attn_mask, if not bool,", mask.scalar_type());
     call.on_device("attn_mask", mask);
@@ -38,7 +47,16 @@ struct Inputs {
   }
 
   Shape scores() const { return with_last(q.sym_sizes(), k.sym_size(2)); }
-  bool one_key_at_most() const { return k.sym_size(2) <= 1 || (causal && q.sym_size(2) == 1); }
+  bool one_score_at_most() const {
+    return !sinks.defined() && (window == 1 || k.sym_size(2) <= 1 || (causal && q.sym_size(2) == 1));
+  }
+  // Whether the scores change in a way that torch's attention does not know.
+  bool reweighted() const { return softcap || sinks.defined(); }
+  bool may_be_windowed() const {
+    const auto fits = [&](const Tensor& t) { return t.sym_size(2).maybe_as_int().value_or(INT64_MAX) <= *window; };
+    return window && !(fits(q) && (causal || fits(k)));
+  }
+  OptionalTensor optional_sinks() const { return sinks.defined() ? OptionalTensor(sinks) : std::nullopt; }
   OptionalTensor optional_mask() const {
     return mask.defined() ? OptionalTensor(mask) : std::nullopt;
   }
@@ -47,7 +65,7 @@ struct Inputs {
   }
   bool needs_gradient() const {
     return at::GradMode::is_enabled() &&
-        (q.requires_grad() || k.requires_grad() || v.requires_grad());
+        (q.requires_grad() || k.requires_grad() || v.requires_grad() || (sinks.defined() && sinks.requires_grad()));
   }
   void check_head_size(Call& call) const {
     REQUIRE(call, q.sym_size(3) <= WIDEST_HEAD, "on the fused route the head size must be at most ",
@@ -107,8 +125,13 @@ class Sweep {
     p.queries = in.q.size(2);
     p.keys = in.k.size(2);
     p.width = in.q.size(3);
-    p.causal = in.causal;
+    const int64_t reach = in.window.value_or(INT64_MAX) - 1;
+    p.behind = std::min<int64_t>(reach, p.queries);
+    p.ahead = in.causal ? 0 : std::min<int64_t>(reach, p.keys);
     p.scale = in.scale.value_or(1 / std::sqrt(double(p.width)));
+    p.capped = in.softcap.has_value();
+    p.cap = in.softcap.value_or(1);
+    p.cap_scale = p.scale / p.cap;
   }
 
   void run(const Tensor& rows, int64_t columns, const Tiling& tiling) {
@@ -145,9 +168,9 @@ std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, c
                                              const OptionalTensor& mask, bool causal,
                                              std::optional<double> scale,
                                              std::optional<double> exclusive_eps,
-                                             std::string_view route, bool keep) {
+                                             std::string_view route, bool keep, std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
   Call call("attention");
-  const Inputs in{q, k, v, or_undefined(mask), causal, scale};
+  const Inputs in{q, k, v, or_undefined(mask), causal, scale, window, softcap, or_undefined(sinks)};
   in.check_for_kernel(call);
   if (exclusive_eps)
     call.shape("k", k, {k.sym_size(0), k.sym_size(1), q.sym_size(2), k.sym_size(3)});
@@ -159,18 +182,20 @@ std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, c
   const Variant& kernel =
       variant("attention", {q.scalar_type(), padded_width(q), tiling.size == 1 ? "1" : "2"});
   Sweep sweep(call, kernel, in, y, statistics);
+  sweep.p.sinks = scalars_or(in.sinks, -INFINITY);
+  sweep.launch.elements(in.sinks);
   sweep.p.exclusive = exclusive_eps.has_value();
   sweep.p.eps = exclusive_eps.value_or(0);
   sweep.run(q, k.size(2), tiling);
   return {y, statistics};
 }
 
-std::tuple<Tensor, Tensor, Tensor> attention_backward(
+std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
     const Tensor& given_grad, const Tensor& q, const Tensor& k, const Tensor& v,
     const OptionalTensor& mask, const Tensor& y, const Tensor& kept, bool causal,
-    std::optional<double> scale, std::string_view route, std::array<bool, 3> wanted) {
+    std::optional<double> scale, std::string_view route, std::array<bool, 4> wanted, std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
   Call call("attention_backward");
-  const Inputs in{q, k, v, or_undefined(mask), causal, scale};
+  const Inputs in{q, k, v, or_undefined(mask), causal, scale, window, softcap, or_undefined(sinks)};
   in.check_for_kernel(call);
   const ScalarType dtype = q.scalar_type();
   call.data("grad", given_grad, q.sym_sizes(), dtype);
@@ -179,8 +204,9 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
   const Tensor inputs[] = {q, k, v};
   Tensor results[3];
   for (int i = 0; i < 3; ++i) results[i] = wanted[i] ? heads_like(inputs[i], dtype) : Tensor();
+  Tensor d_sinks = wanted[3] ? call.empty({q.sym_size(1)}, at::kFloat) : Tensor();
   if (!needs_work(q) || !needs_work(k))
-    return {zeroed(results[0]), zeroed(results[1]), zeroed(results[2])};
+    return {zeroed(results[0]), zeroed(results[1]), zeroed(results[2]), zeroed(d_sinks)};
 
   const Tensor grad = given_grad.stride(3) == 1 ? given_grad : contiguous(given_grad);
   const Tensor statistics = call.empty({3, q.size(0), q.size(1), q.size(2)}, at::kFloat);
@@ -190,12 +216,17 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
                               .dy = dots.strided<HeadStrides>(grad),
                               .y = dots.strided<HeadStrides>(y)};
   dots.elements(statistics[2]).run(params);
+  if (wanted[3]) { // the sum of -(the sink's share of the softmax) * <dy, y>
+    const Tensor scores = in.sinks.to(at::kFloat).mul(std::numbers::log2e).unsqueeze(1);
+    Recording::add("aten::sum", q.device());
+    d_sinks = scores.sub(statistics[0]).exp2().mul(statistics[1]).mul(statistics[2]).sum({0, 2}).neg();
+  }
 
   const Tiling tiling(route_of(call, route), in);
   constexpr const char* PASSES[] = {"PASS_Q", "PASS_K", "PASS_V"};
   for (int pass : {PASS_Q, PASS_K, PASS_V}) {
     // The softmax of one score is constant, which the kernel would find only to within rounding.
-    if (!wanted[pass] || (in.one_key_at_most() && pass != PASS_V)) {
+    if (!wanted[pass] || (in.one_score_at_most() && pass != PASS_V)) {
       zeroed(results[pass]);
       continue;
     }
@@ -204,7 +235,7 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
     sweep.p.result = sweep.launch.strided<HeadStrides>(results[pass]);
     sweep.run(inputs[pass], pass == PASS_Q ? k.size(2) : q.size(2) * sweep.p.sharing, tiling);
   }
-  return {results[0], results[1], results[2]};
+  return {results[0], results[1], results[2], d_sinks};
 }
 
 void gradient(Backward& b) {
@@ -212,13 +243,14 @@ void gradient(Backward& b) {
   REQUIRE(Call("attention_forward"),
           b["keep"].toBool() && b["exclusive_eps"].isNone() && !b.needs("attn_mask"),
           "a gradient needs keep=True and no exclusive_eps, and attn_mask has none");
-  const std::array<bool, 3> wanted = {b.needs("q"), b.needs("k"), b.needs("v")};
+  const std::array<bool, 4> wanted = {b.needs("q"), b.needs("k"), b.needs("v"), b.needs("sinks")};
   const auto grads = call_op("attention_backward",
                              {b.grad(), b["q"], b["k"], b["v"], b["attn_mask"], b["y"],
-                              b["statistics"], b["is_causal"], b["scale"], b["route"], wanted});
+                              b["statistics"], b["is_causal"], b["scale"], b["route"], wanted, b["window"], b["softcap"], b["sinks"]});
   b.set("q", grads[0]);
   b.set("k", grads[1]);
   b.set("v", grads[2]);
+  b.set("sinks", grads[3]);
 }
 
 // Whether this torch has its memory-efficient attention on MPS, with a backward pass.
@@ -258,18 +290,20 @@ void move_scale_into_q(Inputs& in) {
   in.q = in.q.mul(factor);
 }
 
-// Folds is_causal into the mask. Torch's kernels disagree on a fully masked row, so they are given
+// Folds is_causal and the window into the mask. Torch's kernels disagree on a fully masked row, so they are given
 // none: this returns which rows those were.
 Tensor prepare_mask(Inputs& in) {
   in.mask = unexpanded(in.mask);
   while (in.mask.dim() < 4) in.mask = in.mask.unsqueeze(0);
   const bool boolean = in.mask.scalar_type() == at::kBool;
   in.mask = in.mask.expand_symint(with_last(in.mask.sym_sizes(), in.k.sym_size(2)));
-  if (in.causal) {
-    const Tensor later =
-        in.mask.new_ones_symint({in.q.sym_size(2), in.k.sym_size(2)}, at::TensorOptions(at::kBool))
-            .triu(1);
-    in.mask = in.mask.masked_fill(later, boolean ? 0 : -INFINITY);
+  if (in.causal || in.may_be_windowed()) {
+    const int64_t reach = std::min<int64_t>(in.window.value_or(INT32_MAX), INT32_MAX);
+    const Tensor all =
+        in.mask.new_ones_symint({in.q.sym_size(2), in.k.sym_size(2)}, at::TensorOptions(at::kBool));
+    Tensor hidden = all.triu(in.causal ? 1 : reach);
+    if (in.may_be_windowed()) hidden = hidden.logical_or(all.tril(-reach));
+    in.mask = in.mask.masked_fill(hidden, boolean ? 0 : -INFINITY);
     in.causal = false;
   }
   const Tensor unattended = (boolean ? in.mask : in.mask.ne(-INFINITY)).any(3, true).logical_not();
@@ -297,14 +331,35 @@ bool spoils_fused_gradient(const Tensor& mask) {
   return largest.abs().gt(HARMLESS).logical_and(largest.isfinite()).any().item<bool>();
 }
 
+// Attention with a cap or sinks, from torch's other ops. It holds all the scores.
+Tensor spelt_out(const Inputs& in) {
+  const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
+  const auto wide = [&](const Tensor& t) { return t.to(at::kFloat).repeat_interleave_symint(sharing, 1); };
+  const double width = in.q.sym_size(3).guard_int(__FILE__, __LINE__);
+  Recording::add("aten::matmul", in.q.device());
+  Tensor scores = in.q.to(at::kFloat).matmul(wide(in.k).mT()).mul(in.scale.value_or(1 / std::sqrt(width)));
+  if (in.softcap) scores = scores.div(*in.softcap).tanh().mul(*in.softcap);
+  if (in.mask.defined()) {
+    scores = in.mask.is_floating_point() ? scores.add(in.mask) : scores.where(in.mask, -INFINITY);
+  }
+  if (in.sinks.defined()) {
+    const Tensor column = in.sinks.to(at::kFloat).unsqueeze(1).unsqueeze(2);
+    scores = at::cat({scores, column.expand_symint(with_last(in.q.sym_sizes(), 1))}, 3);
+  }
+  return scores.softmax(3).narrow_symint(3, 0, in.k.sym_size(2)).matmul(wide(in.v));
+}
+
 Tensor torch_route(Inputs in) {
   if (in.q.sym_numel() == 0 || in.k.sym_numel() == 0)
-    return zeros_from({in.q, in.k, in.v, in.mask}, in.q.sym_sizes());
+    return zeros_from({in.q, in.k, in.v, in.mask, in.sinks}, in.q.sym_sizes());
   move_scale_into_q(in);
   // In 16 bits, torch's older attention on MPS is reported to leak later keys through is_causal.
-  if (in.q.is_mps() && in.causal && !in.mask.defined() && !mps_has_efficient_attention())
+  const bool leaks = in.q.is_mps() && !mps_has_efficient_attention();
+  if (!in.mask.defined() && (in.may_be_windowed() || (in.causal && (leaks || in.reweighted()))))
     in.mask = in.q.new_ones({1}, at::kBool);
   const Tensor unattended = in.mask.defined() ? prepare_mask(in) : Tensor();
+  const auto finished = [&](const Tensor& y) { return unattended.defined() ? y.masked_fill(unattended, 0) : y; };
+  if (in.reweighted()) return finished(spelt_out(in));
   for (Tensor* t : {&in.q, &in.k, &in.v}) *t = for_torch(*t);
   const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
   const bool repeat =
@@ -322,7 +377,7 @@ Tensor torch_route(Inputs in) {
                                                               0.0, in.causal, in.scale, grouped);
   if (y.is_cuda() && y.requires_grad() && !at::isTensorSubclassLike(y))
     y.register_hook([](const Tensor& grad) { return grad.defined() ? for_torch(grad) : grad; });
-  return unattended.defined() ? y.masked_fill(unattended, 0) : y;
+  return finished(y);
 }
 
 // Pads the heads with zeros up to a size that the kernels take, which changes no score.
@@ -337,14 +392,14 @@ Tensor fused_route(Inputs in, std::optional<double> exclusive_eps, std::string_v
   }
   const Tensor y = call_op("attention_forward",
                            {in.q, in.k, in.v, in.optional_mask(), in.causal, in.scale,
-                            exclusive_eps, route, in.needs_gradient()})[0]
+                            exclusive_eps, route, in.needs_gradient(), in.window, in.softcap, in.optional_sinks()})[0]
                        .toTensor();
   return padded ? y.narrow_symint(3, 0, width).contiguous() : y;
 }
 
 // The Python wrappers settle "auto" before they call the op. Other callers come here.
 std::string chosen_route(const Inputs& in) {
-  torch::jit::Stack stack{in.q, in.k, in.v, in.optional_mask(), in.causal};
+  torch::jit::Stack stack{in.q, in.k, in.v, in.optional_mask(), in.causal, in.window, in.reweighted()};
   c10::Dispatcher::singleton().findSchemaOrThrow("metaltile_host::auto_route", "").callBoxed(stack);
   return stack[0].toStringRef();
 }
@@ -368,9 +423,9 @@ Tensor attend(Call& call, const Inputs& in, std::optional<double> exclusive_eps,
 }
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
-                 bool causal, std::optional<double> scale, std::string_view route) {
+                 bool causal, std::optional<double> scale, std::string_view route, std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
   Call call("attention");
-  const Inputs in{q, k, v, or_undefined(mask), causal, scale};
+  const Inputs in{q, k, v, or_undefined(mask), causal, scale, window, softcap, or_undefined(sinks)};
   in.check(call);
   return attend(call, in, std::nullopt, route);
 }
@@ -391,25 +446,26 @@ TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
   library.def("widest_head", []() -> int64_t { return WIDEST_HEAD; });
   library.def("mps_has_efficient_attention", mps_has_efficient_attention);
   library.def("spoils_fused_gradient", spoils_fused_gradient);
-  library.def("auto_route(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal) -> str");
+  library.def("auto_route(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, int? window, bool reweighted) -> str");
 }
 
 DEFINE_OPS(ops) {
   const std::string options =
-      ", *, bool is_causal=False, float? scale=None, str route='auto') -> Tensor";
-  ops.composite("attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None" + options,
+      ", *, bool is_causal=False, float? scale=None, str route='auto'";
+  const std::string scores = ", int? window=None, float? softcap=None, Tensor? sinks=None)";
+  ops.composite("attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None" + options + scores + " -> Tensor",
                 attention);
-  ops.composite("xsa(Tensor q, Tensor k, Tensor v, float eps=1e-06" + options, xsa);
-  ops.autocast("attention");
+  ops.composite("xsa(Tensor q, Tensor k, Tensor v, float eps=1e-06" + options + ") -> Tensor", xsa);
+  ops.autocast("attention", {"sinks"});
   ops.autocast("xsa");
   ops.op(
       "attention_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal,"
-      " float? scale, float? exclusive_eps, str route, bool keep) -> (Tensor y, Tensor statistics)",
-      attention_forward, {{"q", "k", "v", "attn_mask", "y", "statistics"}, gradient});
+      " float? scale, float? exclusive_eps, str route, bool keep" + scores + " -> (Tensor y, Tensor statistics)",
+      attention_forward, {{"q", "k", "v", "attn_mask", "sinks", "y", "statistics"}, gradient});
   ops.backward_op(
       "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? attn_mask, Tensor y,"
-      " Tensor statistics, bool is_causal, float? scale, str route, bool[3] wanted)"
-      " -> (Tensor d_q, Tensor d_k, Tensor d_v)",
+      " Tensor statistics, bool is_causal, float? scale, str route, bool[4] wanted" + scores +
+      " -> (Tensor d_q, Tensor d_k, Tensor d_v, Tensor d_sinks)",
       attention_backward);
 }
 

@@ -132,8 +132,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
                  bind_counts(attend, starts)};
   attend.elements(sinks).elements(splits == 1 ? y : Tensor()).elements(sums).elements(statistics);
   SplitResults& results = p.results;
-  results = {sinks.defined() ? RowScalar{sinks.stride(0), scalar_kind(sinks.scalar_type()), 0.0f}
-                             : RowScalar{0, SCALAR_ON_HOST, -INFINITY},
+  results = {scalars_or(sinks, -INFINITY),
              uint32_t(heads), uint32_t(width), uint32_t(splits)};
   p.row_groups = blocks * splits;
   p.queries = queries;

@@ -53,17 +53,36 @@ INLINE void add_mask(thread Tile<C>& s,
   }
 }
 
-// Turns products into scores. One that may not be attended to becomes minus infinity.
-template <bool ByQuery, typename T, int C>
-INLINE void finish_scores(thread Tile<C>& s,
-                          device const AnyMask* mask,
-                          uint batch,
-                          uint head,
-                          Corner at,
-                          constant AttentionParams& p) {
-  const float scale = p.scale * LOG2_E;
+// Turns products into scores.
+template <int C>
+INLINE void scale_scores(thread Tile<C>& s, constant AttentionParams& p) {
+  if (p.capped) {
+    EACH_ELEMENT(set, j, Tile<C>) s.v[set][j] = maths::tanh(s.v[set][j] * p.cap_scale);
+  }
+  const float scale = (p.capped ? p.cap : p.scale) * LOG2_E;
   EACH_ELEMENT(set, j, Tile<C>) s.v[set][j] *= scale;
+}
 
+// The columns that some of a threadgroup's rows may attend to, or be attended to by.
+struct Reach {
+  uint begin;
+  uint end;
+};
+
+template <bool ByQuery>
+INLINE Reach reach_of(uint first, uint rows, constant AttentionParams& p) {
+  const uint before = ByQuery ? p.behind : p.ahead, after = ByQuery ? p.ahead : p.behind;
+  return {first - min(first, before), min(ByQuery ? p.keys : p.queries, first + rows + after)};
+}
+
+// Adds the mask. A score that may not be attended to becomes minus infinity.
+template <bool ByQuery, typename T, int C>
+INLINE void mask_scores(thread Tile<C>& s,
+                        device const AnyMask* mask,
+                        uint batch,
+                        uint head,
+                        Corner at,
+                        constant AttentionParams& p) {
   if (p.mask_kind != MASK_NONE) {
     const int64_t offset = offset_of(p.mask, batch, head, 0);
     if (p.mask_kind == MASK_BOOL) {
@@ -76,13 +95,19 @@ INLINE void finish_scores(thread Tile<C>& s,
   }
 
   const uint columns = ByQuery ? p.keys : p.queries;
-  const bool on_diagonal =
-      p.causal && (ByQuery ? at.column + C > at.row : at.row + TILE_ROWS > at.column);
-  if (!on_diagonal && at.column + C <= columns) return;
-  EACH_ELEMENT(set, j, Tile<C>) {
-    const uint column = at.column + tile_column(at.lane, j);
-    const real ahead = counting_from(float(int(at.row + tile_row(at.lane, set) - column)));
-    if (p.causal) s.v[set][j] = (ByQuery ? ahead : -ahead) < 0.0f ? splat(-INFINITY) : s.v[set][j];
-    if (column >= columns) s.v[set][j] = splat(-INFINITY);
+  const uint before = ByQuery ? p.behind : p.ahead, after = ByQuery ? p.ahead : p.behind;
+  const uint last = at.column + C - 1;
+  if (last < columns && last <= at.row + after && at.row + TILE_ROWS - 1 <= at.column + before) return;
+  const uint own = at.column + tile_column(at.lane, 0);
+  EACH(set, ROW_SETS) {
+    // The row's first and last column, counted from this thread's first.
+    const uint row = at.row + tile_row(at.lane, set);
+    const real low = counting_from(float(int(row - before - own)));
+    const real high =
+        min(counting_from(float(int(row + after - own))), splat(float(int(columns - 1 - own))));
+    IN_TILE(j, Tile<C>::own) {
+      const float column = float(tile_column(0, j));
+      s.v[set][j] = (column < low) | (column > high) ? splat(-INFINITY) : s.v[set][j];
+    }
   }
 }

@@ -25,7 +25,7 @@ def heads(device, tokens=20, width=32, dtype=torch.float32, count=2):
 
 def with_mask(mask, route, device, **values):
     case = typical(entries()["attention"]).changed(
-        route=route, S=9, L=21, **{"T": "float32"} | values
+        route=route, S=9, L=21, **{"T": "float32", "sinks": False} | values
     )
     verify(case, build(case, device) | {"attn_mask": mask.to(device)})
 
@@ -89,6 +89,7 @@ def test_a_scale_that_is_not_positive(route, name, scale, device):
     case = typical(entries()[name]).changed(
         route=route, scale=scale, is_causal=True, T="float32", attn_mask=False
     )
+    case = case.changed(sinks=False) if name == "attention" else case
     verify(case, build(case, device))
 
 

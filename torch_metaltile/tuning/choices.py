@@ -114,43 +114,60 @@ def _tuned(route: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | N
     return known.get(kind, {}).get(route)
 
 
-def preferred_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
-    """The faster route, as far as is known, among those whose memory is linear in the tokens."""
-    return _faster_route(q, k, v, mask, causal) if _kernel_can_run(q, k, v, mask) else "torch"
+def _needs_kernel(q: Tensor, k: Tensor, causal: bool, window: int | None, reweighted: bool) -> bool:
+    """Whether torch would hold the scores, for a cap or sinks, or a whole mask, for the window."""
+    if reweighted or window is None or _within(q.shape[2], FEWEST_QUERIES - 1):
+        return reweighted
+    return not (_within(q.shape[2], window) and (causal or _within(k.shape[2], window)))
 
 
-def _faster_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
-    winner = _tuned("auto", q, k, v, causal) or "torch"
-    if winner != "torch" or _torch_is_linear(q, k, v, mask, causal):
-        return winner
+def preferred_route(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
+    window: int | None = None, reweighted: bool = False
+) -> str:
+    """The faster route, as far as is known, among those whose memory is linear in the tokens.
+
+    A call is `reweighted` if it has a soft cap or sinks.
+    """
+    if not _kernel_can_run(q, k, v, mask):
+        return "torch"
+    if not _needs_kernel(q, k, causal, window, reweighted):
+        winner = _tuned("auto", q, k, v, causal) or "torch"
+        if winner != "torch" or _torch_is_linear(q, k, v, mask, causal):
+            return winner
     return _tuned("fused", q, k, v, causal) or "fused"
 
 
 def chosen_route(
-    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
+    window: int | None = None, reweighted: bool = False
 ) -> str:
     """What a call that asks for `route` runs. Never "auto"."""
     if not _kernel_can_run(q, k, v, mask):
         return "torch" if route == "auto" else route
-    if route in ("auto", "torch") and (k.shape[2] <= 1 or (causal and q.shape[2] == 1)):
+    if route in ("auto", "torch") and (window == 1 or k.shape[2] <= 1 or (causal and q.shape[2] == 1)):
         return "fused"  # with one key there is nothing to weigh, and our kernel is exact
     if route == "auto":
-        return _faster_route(q, k, v, mask, causal)
+        return preferred_route(q, k, v, mask, causal, window, reweighted)
     return (_tuned(route, q, k, v, causal) or route) if route == "fused" else route
 
 
 def tuned_route(
-    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
+    window: int | None = None, reweighted: bool = False
 ) -> str:
     """`chosen_route`, except that an exported program decides "auto" where it runs."""
     if route == "auto" and torch.compiler.is_exporting():
         return route
-    return chosen_route(route, q, k, v, mask, causal)
+    return chosen_route(route, q, k, v, mask, causal, window, reweighted)
 
 
 @torch.library.impl("metaltile_host::auto_route", "CompositeImplicitAutograd")
-def _auto_route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> str:
+def _auto_route(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool,
+    window: int | None, reweighted: bool
+) -> str:
     """`torch.ops.metaltile.attention` asks this when it is given "auto"."""
     if is_causal_bias(mask):  # its tensor data is not the mask
         raise RuntimeError("attention: only torch_metaltile.attention takes a causal bias")
-    return chosen_route("auto", q, k, v, mask, is_causal)
+    return chosen_route("auto", q, k, v, mask, is_causal, window, reweighted)

@@ -26,6 +26,12 @@ const Variant& variant(std::string_view kernel, std::initializer_list<TemplateAr
 
 uint32_t scalar_kind(ScalarType dtype);
 
+// For `row_scalar`: the numbers along a tensor's first dimension, or `absent` if it is undefined.
+inline RowScalar scalars_or(const Tensor& numbers, float absent) {
+  if (!numbers.defined()) return {0, SCALAR_ON_HOST, absent};
+  return {numbers.stride(0), scalar_kind(numbers.scalar_type()), 0.0f};
+}
+
 // No variant mixes float16 with bfloat16. The first 16-bit type that this sees stays as it is,
 // and the other one becomes float32.
 class OneHalfType {

@@ -12,6 +12,7 @@ struct AttentionParams {
   HeadStrides y;      // backward: of its gradient
   HeadStrides result; // backward: of the gradient that this pass computes
   HeadStrides mask;   // its `token` is the query
+  RowScalar sinks;    // minus infinity, from the host, if there are none
   int64_t mask_key_stride;
   int64_t plane;        // the first stride of statistics [n, batch, heads, queries]; 0 if absent
   uint32_t first_group; // of this launch, where the work is cut into several
@@ -22,10 +23,14 @@ struct AttentionParams {
   uint32_t queries;
   uint32_t keys;
   uint32_t width;
-  uint32_t causal;
+  uint32_t behind; // query i sees the keys from i - behind
+  uint32_t ahead;  // to i + ahead
   uint32_t mask_kind;
   uint32_t exclusive;
+  uint32_t capped;
   float scale;
+  float cap; // a capped score is cap * tanh(cap_scale * product)
+  float cap_scale;
   float eps;
   uint32_t unused;
 };
