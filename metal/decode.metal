@@ -4,7 +4,7 @@
 #include "rotation.h"
 
 // The optional norm and the rotation of each head of q and k. k and v go into their token's slot.
-template <typename T, typename W, typename C>
+template <bool Interleaved, typename T, typename W, typename C>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope_into_cache(
     device const T* q [[buffer(0)]],
     device const T* k [[buffer(1)]],
@@ -35,7 +35,7 @@ template <typename T, typename W, typename C>
                                 sines + offset_of(r.sin, at), is_v};
   // Before the length is used, so that a GPU waits for memory only once.
   const uint ahead = SIMD_WIDTH > 1 ? r.pairs : 0;
-  const Halves<P> first = load_halves(source, first_slot<P>(with_width(team, ahead)), r);
+  const Halves<P> first = load_halves<Interleaved>(source, first_slot<P>(with_width(team, ahead)), r);
 
   // Two capacities make up for a negative remainder, and for the tokens.
   const uint end = uint(length % int64_t(p.capacity)) + 2 * p.capacity;
@@ -43,7 +43,7 @@ template <typename T, typename W, typename C>
   device T* y = is_q ? q_out + offset_of(r.q.output, at.batch, head, at.token)
       : is_v         ? values + offset_of(p.v.output, at.batch, head, slot)
                      : keys + offset_of(r.k.output, at.batch, head, slot);
-  rotate_head<true>(y, source, first, team, scratch, r);
+  rotate_head<Interleaved, true>(y, source, first, team, scratch, r);
 }
 
 // Adjacent slots of the ring. `first` may be past its end, by less than the capacity.
@@ -221,6 +221,7 @@ template <typename T>
   store_mean(y + uint64_t(row) * p.width + column, m, sink, width, tid);
 }
 
-// variants: rope_into_cache<T, W, C> for T in floats; W in T float; C in T float
+// variants: rope_into_cache<false, T, W, C> for T in floats; W in T float; C in T float
+// variants: rope_into_cache<true, T, float, C> for T in floats; C in T float
 // variants: decode_attention<T, D> for T in floats; D in 64 128 256 512
 // variants: decode_combine<T> for T in floats

@@ -8,13 +8,23 @@
 
 // Whether a row has a loss and a gradient. A target that is no class has neither: a GPU reports it
 // late, and training goes on until then.
-INLINE bool counts(int64_t target, constant Classes& classes) {
+INLINE bool counts(int64_t target, Classes classes) {
   return target != classes.ignore_index && target >= 0 && target < classes.count;
+}
+
+// A plain loss has no option but class weights. Its variants are compiled without the others, which
+// would double a GPU's registers.
+template <bool Plain>
+INLINE Objective known_to_be(Objective o) {
+  if (!Plain) return o;
+  o.changes_logits = o.has_bias = o.capped = o.log_probs = 0;
+  o.smoothing = o.z_loss = 0.0f;
+  return o;
 }
 
 // The scores, before their factor.
 template <typename P, typename T>
-INLINE P unscaled(P x, device const T* bias, Slot<P> s, constant Objective& o) {
+INLINE P unscaled(P x, device const T* bias, Slot<P> s, Objective o) {
   if (o.has_bias) x = x + load(bias, s);
   if (o.capped) {
     EACH(i, P::reals) x.v[i] = maths::tanh(x.v[i] * o.cap_scale);
@@ -23,7 +33,7 @@ INLINE P unscaled(P x, device const T* bias, Slot<P> s, constant Objective& o) {
 }
 
 template <typename T>
-INLINE float score_at(device const T* logit, device const T* bias, constant Objective& o) {
+INLINE float score_at(device const T* logit, device const T* bias, Objective o) {
   const real x = splat(load_one(logit) + load_one(bias, o.has_bias));
   return first_of(o.capped ? maths::tanh(x * o.cap_scale) : x) * o.factor;
 }
@@ -46,7 +56,7 @@ struct Sums {
 };
 
 // Refers `spread` to a larger top. Returns the factor that does the same for `sum`.
-INLINE real raise_top(thread Sums& r, real top, constant Objective& o) {
+INLINE real raise_top(thread Sums& r, real top, Objective o) {
   const real shrink = power_of_two((r.top - top) * LOG2_E);
   if (o.log_probs) r.spread = fma(r.sum * shrink, finite_gap(top, r.top), r.spread * shrink);
   if (o.smoothing > 0.0f) r.spread = fma(r.mass, finite_gap(top, r.top), r.spread);
@@ -56,7 +66,7 @@ INLINE real raise_top(thread Sums& r, real top, constant Objective& o) {
 
 template <typename P>
 INLINE void add_scores(
-    thread Sums& r, P z, device const float* class_weights, Slot<P> s, constant Objective& o) {
+    thread Sums& r, P z, device const float* class_weights, Slot<P> s, Objective o) {
   real top = r.top, recent = splat(0.0f), spread = splat(0.0f), mass = splat(0.0f);
   EACH(i, P::reals) top = max(top, z.v[i]);
   const real shrink = raise_top(r, top, o);
@@ -90,7 +100,7 @@ INLINE void add_scores(
 // With w the classes' weights, e the smoothing, t the target and L = logsumexp(z), in one pass:
 //   loss = (1 - e) w[t] (L - z[t]) + e mean(w (L - z)) + z_loss L^2
 // Or z[t] - L, and the entropy. The columns may come in several launches, in order.
-template <typename T, typename I>
+template <bool Plain, typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void row_losses(
     device const T* logits [[buffer(0)]],
     device const T* bias [[buffer(1)]],
@@ -102,9 +112,9 @@ template <typename T, typename I>
     constant RowLossesParams& p [[buffer(7)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  typedef Unrolled<PackOf<T>, LOSS_ELEMENTS> P;
+  typedef Unrolled<PackOf<T>, LOSS_ELEMENTS / (Plain ? 1 : 2)> P;
   threadgroup float scratch[4 * SCRATCH_FLOATS];
-  constant Objective& o = p.objective;
+  const Objective o = known_to_be<Plain>(p.objective);
   const Team team = summing(team_of(p.rows, group, tid));
   logits += start(team, p.logits);
   bias += p.first_column;
@@ -226,7 +236,7 @@ template <typename I>
 // The gradient of `row_losses`, for some of the columns. With P = softmax(z), that of z is
 //   own * (P - onehot(target)) + P * (level + slope * (top - z)) - even * w.
 // Without `logits` it works in place, since Metal does not let two buffer arguments overlap.
-template <typename T, typename I>
+template <bool Plain, typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void loss_backward(
     device const T* logits [[buffer(0)]],
     device T* d_logits [[buffer(1)]],
@@ -241,7 +251,7 @@ template <typename T, typename I>
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> One;
   typedef Unrolled<One, MAP_ELEMENTS> P;
-  constant Objective& o = p.objective;
+  const Objective o = known_to_be<Plain>(p.objective);
   const Team team = team_of(p.rows, group, tid);
   d_logits += start(team, p.d_logits);
   logits = is_given(p.logits) ? logits + start(team, p.logits) : d_logits;
@@ -252,7 +262,7 @@ template <typename T, typename I>
   device const float* known = statistics + team.row * ROW_STATISTICS;
   const float top = known[TOP], log2_sum = known[LOG2_SUM];
   const float scale = d_loss[team.row * p.d_loss.stride];
-  const bool more_terms = is_given(p.d_second) || o.smoothing > 0.0f;
+  const bool more_terms = !Plain && (is_given(p.d_second) || o.smoothing > 0.0f);
   float own = (o.log_probs ? -scale : scale) * (1.0f - o.smoothing);
   if (o.weighted && counted) own *= class_weights[target];
   float level = 0.0f, slope = 0.0f, even = 0.0f;
@@ -290,6 +300,6 @@ template <typename T, typename I>
   }
 }
 
-// variants: row_losses<T, I> for T in floats; I in int int64_t
+// variants: row_losses<Plain, T, I> for Plain in true false; T in floats; I in int int64_t
 // variants: total_loss<I> for I in int int64_t
-// variants: loss_backward<T, I> for T in floats; I in int int64_t
+// variants: loss_backward<Plain, T, I> for Plain in true false; T in floats; I in int int64_t

@@ -2,7 +2,7 @@
 #include "rotation.h"
 
 // The optional norm and the rotation of each head of q and k. lib/rotation.h has the formula.
-template <typename X, typename W, typename C, typename Y>
+template <bool Interleaved, typename X, typename W, typename C, typename Y>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void rope(
     device const X* q [[buffer(0)]],
     device const X* k [[buffer(1)]],
@@ -26,7 +26,7 @@ template <typename X, typename W, typename C, typename Y>
                      : k_out + offset_of(p.k.output, at.batch, head, at.token);
   const Head<X, W, C> source = {x, is_q ? q_weight : k_weight, cosines + offset_of(p.cos, at),
                                 sines + offset_of(p.sin, at), false};
-  rotate_head<false>(y, source, Halves<PackOf<X, C>>(), team, scratch, p);
+  rotate_head<Interleaved, false>(y, source, Halves<PackOf<X, C>>(), team, scratch, p);
 }
 
 // scale * cos(position * frequency) and the same of sin, in both halves of a token's row.
@@ -58,5 +58,6 @@ template <typename F, typename Y>
   }
 }
 
-// variants: rope<X, W, C, Y> for X in floats; W in X float; C in X float; Y in X C
+// variants: rope<false, X, W, C, Y> for X in floats; W in X float; C in X float; Y in X C
+// variants: rope<true, X, float, C, Y> for X in floats; C in X float; Y in X C
 // variants: rope_angles<F, Y> for F in floats; Y in floats

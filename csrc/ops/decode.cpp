@@ -68,7 +68,7 @@ Tensor rope_into_cache(const Tensor& q, const Tensor& k, const Tensor& v, const 
     return cache.stride(3) == 1 ? cache : copied(cache, cache.sizes(), dtype);
   };
   const Tensor key_rows = with_rows(keys), value_rows = with_rows(values);
-  auto [launch, rope] = in.plan(call, variant("rope_into_cache", {dtype, in.weight_dtype(), in.promoted()}),
+  auto [launch, rope] = in.plan(call, variant("rope_into_cache", {in.pairing(), dtype, in.weight_dtype(), in.promoted()}),
                                 q.size(1) + 2 * k.size(1), q_out, key_rows);
   rope.normalise_values = norm_values;
   launch.run(

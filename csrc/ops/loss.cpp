@@ -69,6 +69,12 @@ struct Targets {
     }
   }
 
+  const Variant& variant_for(const char* kernel, const Tensor& logits) const {
+    const Objective& o = objective;
+    const bool plain = !o.changes_logits && !o.log_probs && o.smoothing == 0 && o.z_loss == 0;
+    return variant(kernel, {plain ? "true" : "false", logits.scalar_type(), flat.scalar_type()});
+  }
+
   // Adds the buffers that have a number for each class, which are read from `first_column` on.
   void bind_columns(Launch& launch, int64_t first_column) const {
     launch.other_rows(bias);
@@ -146,7 +152,7 @@ struct ByRow {
 
 void row_losses(const Tensor& logits, const Targets& targets, const ByRow& results, int64_t first,
                 int64_t first_column) {
-  Launch launch(variant("row_losses", {logits.scalar_type(), targets.flat.scalar_type()}),
+  Launch launch(targets.variant_for("row_losses", logits),
                 logits.device(), Matrix::by_last_dimension(logits.sizes()),
                 Teams::on_whole_rows(LOSS_ELEMENTS));
   const auto part = [&](const Tensor& all) { return all.narrow(0, first, launch.grid().count); };
@@ -187,7 +193,7 @@ Results reduce(Call& call, const Targets& targets, c10::function_ref<void(const 
 // If `logits` is undefined, `d_logits` holds the logits, and is overwritten.
 void logit_gradients(const Tensor& logits, const Tensor& d_logits, const Targets& targets,
                      const Incoming& incoming, int64_t first_column) {
-  Launch launch(variant("loss_backward", {d_logits.scalar_type(), targets.flat.scalar_type()}),
+  Launch launch(targets.variant_for("loss_backward", d_logits),
                 d_logits.device(), Matrix::by_last_dimension(d_logits.sizes()), Teams::on_pieces());
   const LossBackwardParams params{.rows = launch.grid(),
                                   .logits = launch.rows(logits),

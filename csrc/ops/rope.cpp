@@ -18,7 +18,7 @@ Pair rotate(const Call& call, const Rotation& in, bool backward, OptionalDtype o
   const ScalarType stored = y == x ? x : at::kFloat, table = c10::promoteTypes(in.promoted(), stored);
   const Tensor q_out = heads_like(in.q, stored), k_out = heads_like(in.k, stored);
   if (needs_work(q_out) || needs_work(k_out)) {
-    auto [launch, p] = in.plan(call, variant("rope", {x, in.weight_dtype(), table, stored}),
+    auto [launch, p] = in.plan(call, variant("rope", {in.pairing(), x, in.weight_dtype(), table, stored}),
                                in.q.size(1) + in.k.size(1), q_out, k_out);
     p.backward = backward;
     launch.run(p);

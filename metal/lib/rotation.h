@@ -86,10 +86,10 @@ INLINE void store_pairs(device T* row, Slot<P> s, thread const P* halves) {
 #endif
 }
 
-template <typename P, typename X, typename W, typename C>
+template <bool Interleaved, typename P, typename X, typename W, typename C>
 INLINE Halves<P> load_halves(Head<X, W, C> head, Slot<P> s, constant RopeParams& p) {
   Halves<P> h;
-  if (!p.interleaved) {
+  if (!Interleaved) {
     const uint step = p.half_tables ? 0 : p.pairs;
     EACH(i, 2) {
       h.x[i] = load(head.x + i * p.pairs, s);
@@ -119,7 +119,7 @@ INLINE Halves<P> load_halves(Head<X, W, C> head, Slot<P> s, constant RopeParams&
 
 // The whole threadgroup must call it. A kernel that is bound by latency passes `first`, this
 // thread's first slot, loaded ahead so that it need not wait for the norm's sum.
-template <bool HasFirst, typename P, typename X, typename W, typename C, typename Y>
+template <bool Interleaved, bool HasFirst, typename P, typename X, typename W, typename C, typename Y>
 INLINE void rotate_head(device Y* y,
                         Head<X, W, C> head,
                         Halves<P> first,
@@ -143,7 +143,7 @@ INLINE void rotate_head(device Y* y,
   const Team rotating = with_width(team, p.pairs);
   const float sign = p.backward ? -1.0f : 1.0f;
   EACH_SLOT(s, rotating, P) {
-    Halves<P> h = HasFirst && takes_one_turn<P>(rotating) ? first : load_halves(head, s, p);
+    Halves<P> h = HasFirst && takes_one_turn<P>(rotating) ? first : load_halves<Interleaved>(head, s, p);
     if (normalise) {
       EACH(i, 2) h.x[i] = rounded<C>(weighted<X>(h.x[i] * scale, h.weight[i], p.norm));
     }
@@ -155,7 +155,7 @@ INLINE void rotate_head(device Y* y,
       const P turned = mad(h.x[1 - i], h.sine[i] * (i ? sign : -sign), h.x[i] * h.cosine[i]);
       results[i] = head.is_value ? h.x[i] : turned;
     }
-    if (p.interleaved) {
+    if (Interleaved) {
       store_pairs(y, s, results);
     } else {
       EACH(i, 2) store(y + i * p.pairs, s, results[i]);

@@ -1,5 +1,7 @@
 """Attention's masks, exclusive self-attention's own properties, and the routes."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -285,3 +287,52 @@ def test_long_work_on_mps_is_sliced_and_committed(device):
     assert [launch.groups for launch in launches] == [64, 64, 2]
     assert torch.ops.virtual_mps.commits() - before == 3
     torch.testing.assert_close(y.cpu(), k[:, :, :1].expand_as(q))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("window", "keys"), [(1, 150), (2, 150), (64, 150), (65, 150), (17, 40)])
+def test_windows_across_tiles(window, keys, causal, device):
+    case = typical(entries()["attention"]).changed(
+        B=1, S=150, L=keys, D=8, T="float32", window=window, is_causal=causal
+    )
+    case = case.changed(attn_mask=False, sinks=window == 2)
+    verify(case, build(case, device))
+
+
+def test_tiles_outside_the_window_are_never_read(device):
+    """A NaN there would reach the products, even with a weight of zero."""
+    q, k, v = (torch.randn(1, 1, 640, 8) for _ in "qkv")
+    q[:, :, -16:] = k[:, :, :16] = v[:, :, :16] = torch.nan
+    inputs = [t.to(device).requires_grad_() for t in (q, k, v)]
+    y = mt.attention(*inputs, is_causal=True, window=20, route="fused")
+    assert all(t[:, :, 256:384].isfinite().all() for t in with_gradients(y, inputs))
+
+
+@routes
+def test_a_window_under_a_lower_right_bias_ends_at_the_querys_last_key(route, device):
+    q, k, v = heads(device)
+    got = mt.attention(q[:, :, -3:], k, v, causal_lower_right(3, 20), window=6, route=route)
+    expected = mt.reference.attention(q, k, v, is_causal=True, window=6)[:, :, -3:]
+    torch.testing.assert_close(got, expected)
+
+
+@routes
+def test_a_sink_of_minus_infinity_is_none_and_one_alone_gives_zero(route, device):
+    inputs, mask = heads(device), torch.ones(20, 20, dtype=torch.bool, device=device)
+    mask[3] = False
+    sinks = torch.tensor([-torch.inf, 1.0], device=device, requires_grad=True)
+    y = mt.attention(*inputs, mask, sinks=sinks, route=route)
+    torch.testing.assert_close(y[:, 0], mt.attention(*inputs, mask)[:, 0])
+    assert y[:, :, 3].eq(0).all()
+    assert all(t.isfinite().all() for t in with_gradients(y, [*inputs, sinks]))
+
+
+def test_auto_takes_the_kernel_where_torch_would_need_every_score(device):
+    q, k, v = (t.detach() for t in heads(device, 70))
+    sinks = torch.zeros(2, device=device)
+    for options in ({"window": 69}, {"softcap": 5.0}, {"sinks": sinks}, {"window": 70}):
+        ours = options.get("window") != 70
+        assert auto_takes_kernel(q, k, v, None, True, **options) == ours
+        for attend in (mt.attention, torch.ops.metaltile.attention):
+            [kernel] = kernels_of(partial(attend, q, k, v, is_causal=True, **options))
+            assert kernel.startswith("attention_") == ours

@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.profiler import profile
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_metaltile as mt
+from benchmarks.memory import peak_bytes
 from torch_metaltile import machine
+from torch_metaltile.loading.packing import pack
 
 from ..helpers import kernels_of, python
 
@@ -155,3 +158,63 @@ def test_16_bit_products_on_the_cpu_leave_room_for_float32_scratch(tokens, vocab
     largest = max(a[0] * b[1] for a, b, *_ in shapes)
     whole = max(tokens * vocabulary, vocabulary * width, tokens * width)
     assert largest * (2 + 4) <= whole * 2 / 8
+
+
+def in_slices(device):
+    """Hidden states, a head, its bias and targets, whose logits take several slices each way."""
+    target = torch.randint(1500, (3, 50))
+    target[1, :20] = -100
+    tensors = torch.randn(3, 50, 32), torch.randn(1500, 32) / 2, torch.randn(1500), target
+    return [t.to(device) for t in tensors]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("linear_cross_entropy", {"label_smoothing": 0.2, "z_loss": 0.01, "softcap": 4.0}),
+        ("linear_log_probs", {"temperature": 0.7, "softcap": 4.0}),
+        ("linear_log_probs", {}),
+    ],
+)
+def test_the_options_over_many_slices(op, options, is_packed, device):
+    hidden, weight, bias, target = in_slices("cpu")
+    options = options | ({"class_weight": torch.rand(1500)} if "z_loss" in options else {})
+    head = pack(weight, group_size=32) if is_packed else weight
+    results = []
+    for module, place, matrix in (
+        (mt, device, head),
+        (mt.reference, "cpu", mt.unpack(head) if is_packed else weight),
+    ):
+        h, b, matrix, given = tree_map_only(
+            torch.Tensor, lambda t, to=place: t.to(to, copy=True), (hidden, bias, matrix, options)
+        )
+        leaves = [t.requires_grad_() for t in (h, b, matrix)[: 3 - is_packed]]
+        y = tree_leaves(getattr(module, op)(h, matrix, target.to(place), bias=b, **given))
+        results.append([*y, *torch.autograd.grad([t.sin().sum() for t in y], leaves)])
+    torch.testing.assert_close(*results, check_device=False, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float32).min])
+def test_classes_that_the_bias_rules_out_leave_the_entropy_of_the_others(fill, device):
+    hidden, weight, bias, target = in_slices(device)
+    target, bias[:1000] = target.clamp(min=1000), fill
+    results = []
+    for first in (0, 1000):
+        _, entropy = mt.linear_log_probs(
+            hidden.requires_grad_(), weight[first:], target - first, bias=bias[first:]
+        )
+        results.append([entropy, *torch.autograd.grad(entropy.sum(), hidden)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_log_probs_hold_a_fraction_of_the_logits():
+    tensors = *operands("cpu", 512, 8192, 4), torch.randint(8192, (512,))
+    peak = peak_bytes(lambda: sum(mt.linear_log_probs(*tensors)).sum().backward(), "cpu")
+    assert peak < 512 * 8192 * 4 / 5
+
+
+def test_a_class_weight_has_no_gradient():
+    logits, weight = torch.randn(2, 5), torch.ones(5, requires_grad=True)
+    with pytest.raises(RuntimeError, match="cross_entropy: class_weight has no gradient"):
+        mt.cross_entropy(logits, torch.tensor([0, 1]), class_weight=weight).backward()

@@ -53,12 +53,25 @@ def attention(
     reweighted = softcap is not None or sinks is not None
     route = tuned_route(route, q, k, v, attn_mask, is_causal, window, reweighted)
     return ops().attention(
-        q, k, v, attn_mask, is_causal=is_causal, scale=scale, route=route, window=window, softcap=softcap, sinks=sinks
+        q,
+        k,
+        v,
+        attn_mask,
+        is_causal=is_causal,
+        scale=scale,
+        route=route,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
     )
 
 
 def auto_takes_kernel(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
     *,
     window: int | None = None,
     softcap: float | None = None,
@@ -146,7 +159,9 @@ def attention_reference(
 ) -> Tensor:
     if is_causal_bias(attn_mask):
         mask = _mask_for_reversed_queries(attn_mask, q, k, is_causal, window)
-        attn_mask, is_causal, window = (None, True, window) if mask is None else (mask.flip(0), False, None)
+        attn_mask, is_causal, window = (
+            (None, True, window) if mask is None else (mask.flip(0), False, None)
+        )
     scores = q @ repeated(k, q).mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)

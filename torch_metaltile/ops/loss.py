@@ -37,7 +37,16 @@ def cross_entropy(
     once. A GPU is not waited for: the error comes, once, from our first launch after the GPU has
     met the target. Until then that row counts as ignored, and its gradient is zero.
     """
-    return ops().cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing, class_weight=class_weight, softcap=softcap, z_loss=z_loss)
+    return ops().cross_entropy(
+        logits,
+        target,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        softcap=softcap,
+        z_loss=z_loss,
+    )
 
 
 def linear_cross_entropy(
@@ -61,7 +70,14 @@ def linear_cross_entropy(
     packed = isinstance(weight, Packed)
     op = ops().packed_linear_cross_entropy if packed else ops().linear_cross_entropy
     return op(
-        *_operands(hidden, weight, target), ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing, class_weight=class_weight, softcap=softcap, z_loss=z_loss, bias=bias
+        *_operands(hidden, weight, target),
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        softcap=softcap,
+        z_loss=z_loss,
+        bias=bias,
     )
 
 
@@ -83,7 +99,13 @@ def linear_log_probs(
     `linear_cross_entropy`.
     """
     op = ops().packed_linear_log_probs if isinstance(weight, Packed) else ops().linear_log_probs
-    return op(*_operands(hidden, weight, target), bias=bias, temperature=temperature, softcap=softcap, ignore_index=ignore_index)
+    return op(
+        *_operands(hidden, weight, target),
+        bias=bias,
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+    )
 
 
 def _operands(hidden: Tensor, weight: Tensor | Packed, target: Tensor) -> tuple[object, ...]:
@@ -117,7 +139,7 @@ def cross_entropy_reference(
     )
     if z_loss:
         counted = flat != ignore_index
-        terms = (z_loss * rows.logsumexp(-1).square())
+        terms = z_loss * rows.logsumexp(-1).square()
         if reduction == "mean":
             terms = terms / counted.sum().clamp(min=1)
         terms = terms.where(counted, 0)

@@ -261,7 +261,23 @@ def packed_linear_cross_entropy(
     bias: Tensor | None = None,
 ) -> Tensor:
     """`linear_cross_entropy` with a packed head, of which each pass unpacks a slice at a time."""
-    return ops().packed_linear_cross_entropy(hidden, target, codes, scales, offsets, bits, kind, factor, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing, class_weight=class_weight, softcap=softcap, z_loss=z_loss, bias=bias)
+    return ops().packed_linear_cross_entropy(
+        hidden,
+        target,
+        codes,
+        scales,
+        offsets,
+        bits,
+        kind,
+        factor,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        softcap=softcap,
+        z_loss=z_loss,
+        bias=bias,
+    )
 
 
 def packed_linear_log_probs(
@@ -280,7 +296,20 @@ def packed_linear_log_probs(
     ignore_index: int = -100,
 ) -> tuple[Tensor, Tensor]:
     """`linear_log_probs` with a packed head, of which each pass unpacks a slice at a time."""
-    return ops().packed_linear_log_probs(hidden, target, codes, scales, offsets, bits, kind, factor, bias=bias, temperature=temperature, softcap=softcap, ignore_index=ignore_index)
+    return ops().packed_linear_log_probs(
+        hidden,
+        target,
+        codes,
+        scales,
+        offsets,
+        bits,
+        kind,
+        factor,
+        bias=bias,
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+    )
 
 
 def _dense(

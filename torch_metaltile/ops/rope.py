@@ -56,11 +56,22 @@ def qk_norm_rope(
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` of each head, rounded to the promoted dtype of `q` and `cos`, and then `rope`.
 
-    The weights may both be `None`, which means ones.
+    The weights may both be `None`, which means ones. With `interleaved`, a 16-bit weight is first
+    copied to float32.
     """
     return ops().qk_norm_rope(
-        q, k, q_weight, k_weight, cos, sin, eps, weight_offset=weight_offset, rounding=rounding,
-        interleaved=interleaved, half_tables=half_tables, out_dtype=out_dtype
+        q,
+        k,
+        q_weight,
+        k_weight,
+        cos,
+        sin,
+        eps,
+        weight_offset=weight_offset,
+        rounding=rounding,
+        interleaved=interleaved,
+        half_tables=half_tables,
+        out_dtype=out_dtype,
     )
 
 
@@ -115,7 +126,9 @@ def _rotated(
     return as_dtype(y if width == x.shape[-1] else torch.cat((y, x[..., width:]), -1), out_dtype)
 
 
-def rope_reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **forms: Any) -> tuple[Tensor, Tensor]:
+def rope_reference(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **forms: Any
+) -> tuple[Tensor, Tensor]:
     return _rotated(q, cos, sin, torch.neg, **forms), _rotated(k, cos, sin, torch.neg, **forms)
 
 

@@ -34,6 +34,7 @@ rope_into_cache:
     - {holds: S <= C, broken_by: {S: 6, C: 5}}
     - {holds: q_weight == k_weight, broken_by: {k_weight: false}}
     - {holds: eps >= 0, broken_by: {eps: -1.0}}
+  selects: {interleaved: [false, true]}
   reference: rope_into_cache_reference
   tolerance: {kind: rounded, terms: rope_into_cache_terms, roundings: {T: q_weight * (1 + (rounding == 'llama'))}}
   bytes: q + 2 * (k + v) + cos + sin + lengths + q_weight + k_weight + q_out

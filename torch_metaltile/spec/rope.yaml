@@ -23,7 +23,7 @@ rope:
   rules:
     - {holds: R % 2 == 0, broken_by: {R: 3}}
     - {holds: R <= D, broken_by: {R: 2048}}
-  selects: {out_dtype: [null, float16, bfloat16]}
+  selects: {out_dtype: [null, float16, bfloat16], interleaved: [false, true]}
   reference: rope_reference
   tolerance: {kind: rounded, terms: rope_terms}
   helpers: [rope_backward]
@@ -51,6 +51,7 @@ qk_norm_rope:
     - {holds: R % 2 == 0, broken_by: {R: 3}}
     - {holds: R <= D, broken_by: {R: 2048}}
     - {holds: eps >= 0, broken_by: {eps: -1.0}}
+  selects: {interleaved: [false]}
   reference: qk_norm_rope_reference
   tolerance: {terms: qk_norm_rope_terms, roundings: {T: rounding == 'llama', "promote(T, C)": 1}}
   helpers: [rope_backward, rms_norm_backward]

@@ -122,8 +122,13 @@ def _needs_kernel(q: Tensor, k: Tensor, causal: bool, window: int | None, reweig
 
 
 def preferred_route(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
-    window: int | None = None, reweighted: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int | None = None,
+    reweighted: bool = False,
 ) -> str:
     """The faster route, as far as is known, among those whose memory is linear in the tokens.
 
@@ -139,13 +144,21 @@ def preferred_route(
 
 
 def chosen_route(
-    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
-    window: int | None = None, reweighted: bool = False
+    route: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int | None = None,
+    reweighted: bool = False,
 ) -> str:
     """What a call that asks for `route` runs. Never "auto"."""
     if not _kernel_can_run(q, k, v, mask):
         return "torch" if route == "auto" else route
-    if route in ("auto", "torch") and (window == 1 or k.shape[2] <= 1 or (causal and q.shape[2] == 1)):
+    if route in ("auto", "torch") and (
+        window == 1 or k.shape[2] <= 1 or (causal and q.shape[2] == 1)
+    ):
         return "fused"  # with one key there is nothing to weigh, and our kernel is exact
     if route == "auto":
         return preferred_route(q, k, v, mask, causal, window, reweighted)
@@ -153,8 +166,14 @@ def chosen_route(
 
 
 def tuned_route(
-    route: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool,
-    window: int | None = None, reweighted: bool = False
+    route: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int | None = None,
+    reweighted: bool = False,
 ) -> str:
     """`chosen_route`, except that an exported program decides "auto" where it runs."""
     if route == "auto" and torch.compiler.is_exporting():
@@ -164,8 +183,13 @@ def tuned_route(
 
 @torch.library.impl("metaltile_host::auto_route", "CompositeImplicitAutograd")
 def _auto_route(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool,
-    window: int | None, reweighted: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    window: int | None,
+    reweighted: bool,
 ) -> str:
     """`torch.ops.metaltile.attention` asks this when it is given "auto"."""
     if is_causal_bias(mask):  # its tensor data is not the mask

@@ -51,7 +51,11 @@ struct Rotation {
 
   ScalarType promoted() const { return c10::promoteTypes(q.scalar_type(), cos.scalar_type()); }
 
+  const char* pairing() const { return interleaved ? "true" : "false"; }
+
+  // Few models both interleave and norm, so those variants take only float32 weights.
   ScalarType weight_dtype() const {
+    if (interleaved) return at::kFloat;
     const ScalarType x = q.scalar_type();
     return !norm.has_weight || (q_weight.scalar_type() == x && k_weight.scalar_type() == x)
         ? x
@@ -79,7 +83,6 @@ struct Rotation {
     p.heads = heads;
     p.pairs = cos.size(2) / (half_tables ? 1 : 2);
     p.normalise = normalise;
-    p.interleaved = interleaved;
     p.half_tables = half_tables;
     launch.other_rows(q_weight);
     launch.other_rows(k_weight);

@@ -25,10 +25,8 @@ struct RopeParams {
   uint32_t pairs; // half of the channels that rotate
   uint32_t normalise;
   uint32_t normalise_values; // without a weight
-  uint32_t interleaved;
   uint32_t half_tables;
   uint32_t backward;
-  uint32_t unused;
 };
 
 struct AnglesParams {
