@@ -47,8 +47,8 @@ def rope_into_cache(
     ones, so new token `i` of row `b` goes to slot `(lengths[b] - S + i) % C`. `cos` and `sin` may
     have a batch size of 1. The cache must share no memory with another argument.
 
-    The results have the dtype of `q`, also with float32 tables. With `norm_values`, `v` goes through
-    an `rms_norm` that has `eps` and no weight.
+    The results have the dtype of `q`, also with float32 tables. With `norm_values`, `v` goes
+    through an `rms_norm` that has `eps` and no weight.
     """
     return ops().rope_into_cache(
         q,

@@ -29,9 +29,9 @@ def cross_entropy(
     """Torch's loss, in float32, with no float32 copy of the logits.
 
     The classes are the last dimension: `logits` is `[..., vocab]` and `target` is `[...]`.
-    `label_smoothing` is torch's, and `class_weight` is torch's `weight`. With `softcap`, a logit first
-    becomes `softcap * tanh(logit / softcap)`. `z_loss` adds `z_loss * logsumexp(logits)^2` for each
-    row that is not ignored; class weights affect neither that term nor its mean.
+    `label_smoothing` is torch's, and `class_weight` is torch's `weight`. With `softcap`, a logit
+    first becomes `softcap * tanh(logit / softcap)`. `z_loss` adds `z_loss * logsumexp(logits)^2`
+    for each row that is not ignored; class weights affect neither that term nor its mean.
 
     A target outside `[0, vocab)` that is not `ignore_index` raises `RuntimeError`, on the CPU at
     once. A GPU is not waited for: the error comes, once, from our first launch after the GPU has
