@@ -110,8 +110,9 @@ template <typename T, int D, int Size>
 #define KNOWN(n) (ByQuery ? of_rows[set][n] : splat(of_columns[n * S::rows + tile_column(lane, j)]))
 
 // With P the softmax, dS = P * (dy v^T - <dy, y>) times the slope of any cap, one of:
-// dq = scale * dS k, dk = scale * dS^T q, dv = P^T dy. `Of` says which. A launch shares out the rows of its result, so it needs no atomics
-// and every run gives the same bits; and it has one accumulator, which fits in registers.
+// dq = scale * dS k, dk = scale * dS^T q, dv = P^T dy. `Of` says which. A launch shares out the
+// rows of its result, so it needs no atomics and every run gives the same bits; and it has one
+// accumulator, which fits in registers.
 template <int Of, typename T, int D>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void attention_backward(
     device const T* q [[buffer(0)]],
@@ -193,7 +194,8 @@ template <int Of, typename T, int D>
       }
       if (Of != PASS_V && p.capped) {
         const float to_tanh = LN_2 / p.cap;
-        EACH_ELEMENT(set, j, Scores) slopes.v[set][j] *= maths::one_minus_square(s.v[set][j] * to_tanh);
+        EACH_ELEMENT(set, j, Scores)
+          slopes.v[set][j] *= maths::one_minus_square(s.v[set][j] * to_tanh);
       }
       mask_scores<ByQuery, T>(s, mask, batch, first_head + i, Corner{first, column, lane}, p);
       EACH_ELEMENT(set, j, Scores) {

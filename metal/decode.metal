@@ -35,7 +35,8 @@ template <bool Interleaved, typename T, typename W, typename C>
                                 sines + offset_of(r.sin, at), is_v};
   // Before the length is used, so that a GPU waits for memory only once.
   const uint ahead = SIMD_WIDTH > 1 ? r.pairs : 0;
-  const Halves<P> first = load_halves<Interleaved>(source, first_slot<P>(with_width(team, ahead)), r);
+  const Halves<P> first =
+      load_halves<Interleaved>(source, first_slot<P>(with_width(team, ahead)), r);
 
   // Two capacities make up for a negative remainder, and for the tokens.
   const uint end = uint(length % int64_t(p.capacity)) + 2 * p.capacity;

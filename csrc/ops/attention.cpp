@@ -48,15 +48,20 @@ struct Inputs {
 
   Shape scores() const { return with_last(q.sym_sizes(), k.sym_size(2)); }
   bool one_score_at_most() const {
-    return !sinks.defined() && (window == 1 || k.sym_size(2) <= 1 || (causal && q.sym_size(2) == 1));
+    return !sinks.defined() &&
+        (window == 1 || k.sym_size(2) <= 1 || (causal && q.sym_size(2) == 1));
   }
   // Whether the scores change in a way that torch's attention does not know.
   bool reweighted() const { return softcap || sinks.defined(); }
   bool may_be_windowed() const {
-    const auto fits = [&](const Tensor& t) { return t.sym_size(2).maybe_as_int().value_or(INT64_MAX) <= *window; };
+    const auto fits = [&](const Tensor& t) {
+      return t.sym_size(2).maybe_as_int().value_or(INT64_MAX) <= *window;
+    };
     return window && !(fits(q) && (causal || fits(k)));
   }
-  OptionalTensor optional_sinks() const { return sinks.defined() ? OptionalTensor(sinks) : std::nullopt; }
+  OptionalTensor optional_sinks() const {
+    return sinks.defined() ? OptionalTensor(sinks) : std::nullopt;
+  }
   OptionalTensor optional_mask() const {
     return mask.defined() ? OptionalTensor(mask) : std::nullopt;
   }
@@ -65,7 +70,8 @@ struct Inputs {
   }
   bool needs_gradient() const {
     return at::GradMode::is_enabled() &&
-        (q.requires_grad() || k.requires_grad() || v.requires_grad() || (sinks.defined() && sinks.requires_grad()));
+        (q.requires_grad() || k.requires_grad() || v.requires_grad() ||
+         (sinks.defined() && sinks.requires_grad()));
   }
   void check_head_size(Call& call) const {
     REQUIRE(call, q.sym_size(3) <= WIDEST_HEAD, "on the fused route the head size must be at most ",
@@ -164,11 +170,11 @@ class Sweep {
 
 // With `exclusive_eps`, each token's result loses its part along that token's value. With `keep`,
 // the softmax's statistics are returned for the backward pass.
-std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
-                                             const OptionalTensor& mask, bool causal,
-                                             std::optional<double> scale,
-                                             std::optional<double> exclusive_eps,
-                                             std::string_view route, bool keep, std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
+std::tuple<Tensor, Tensor> attention_forward(
+    const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, bool causal,
+    std::optional<double> scale, std::optional<double> exclusive_eps, std::string_view route,
+    bool keep, std::optional<int64_t> window, std::optional<double> softcap,
+    const OptionalTensor& sinks) {
   Call call("attention");
   const Inputs in{q, k, v, or_undefined(mask), causal, scale, window, softcap, or_undefined(sinks)};
   in.check_for_kernel(call);
@@ -193,7 +199,8 @@ std::tuple<Tensor, Tensor> attention_forward(const Tensor& q, const Tensor& k, c
 std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
     const Tensor& given_grad, const Tensor& q, const Tensor& k, const Tensor& v,
     const OptionalTensor& mask, const Tensor& y, const Tensor& kept, bool causal,
-    std::optional<double> scale, std::string_view route, std::array<bool, 4> wanted, std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
+    std::optional<double> scale, std::string_view route, std::array<bool, 4> wanted,
+    std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
   Call call("attention_backward");
   const Inputs in{q, k, v, or_undefined(mask), causal, scale, window, softcap, or_undefined(sinks)};
   in.check_for_kernel(call);
@@ -219,7 +226,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
   if (wanted[3]) { // the sum of -(the sink's share of the softmax) * <dy, y>
     const Tensor scores = in.sinks.to(at::kFloat).mul(std::numbers::log2e).unsqueeze(1);
     Recording::add("aten::sum", q.device());
-    d_sinks = scores.sub(statistics[0]).exp2().mul(statistics[1]).mul(statistics[2]).sum({0, 2}).neg();
+    d_sinks =
+        scores.sub(statistics[0]).exp2().mul(statistics[1]).mul(statistics[2]).sum({0, 2}).neg();
   }
 
   const Tiling tiling(route_of(call, route), in);
@@ -244,9 +252,10 @@ void gradient(Backward& b) {
           b["keep"].toBool() && b["exclusive_eps"].isNone() && !b.needs("attn_mask"),
           "a gradient needs keep=True and no exclusive_eps, and attn_mask has none");
   const std::array<bool, 4> wanted = {b.needs("q"), b.needs("k"), b.needs("v"), b.needs("sinks")};
-  const auto grads = call_op("attention_backward",
-                             {b.grad(), b["q"], b["k"], b["v"], b["attn_mask"], b["y"],
-                              b["statistics"], b["is_causal"], b["scale"], b["route"], wanted, b["window"], b["softcap"], b["sinks"]});
+  const auto grads = call_op(
+      "attention_backward",
+      {b.grad(), b["q"], b["k"], b["v"], b["attn_mask"], b["y"], b["statistics"], b["is_causal"],
+       b["scale"], b["route"], wanted, b["window"], b["softcap"], b["sinks"]});
   b.set("q", grads[0]);
   b.set("k", grads[1]);
   b.set("v", grads[2]);
@@ -290,8 +299,8 @@ void move_scale_into_q(Inputs& in) {
   in.q = in.q.mul(factor);
 }
 
-// Folds is_causal and the window into the mask. Torch's kernels disagree on a fully masked row, so they are given
-// none: this returns which rows those were.
+// Folds is_causal and the window into the mask. Torch's kernels disagree on a fully masked row, so
+// they are given none: this returns which rows those were.
 Tensor prepare_mask(Inputs& in) {
   in.mask = unexpanded(in.mask);
   while (in.mask.dim() < 4) in.mask = in.mask.unsqueeze(0);
@@ -334,10 +343,13 @@ bool spoils_fused_gradient(const Tensor& mask) {
 // Attention with a cap or sinks, from torch's other ops. It holds all the scores.
 Tensor spelt_out(const Inputs& in) {
   const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
-  const auto wide = [&](const Tensor& t) { return t.to(at::kFloat).repeat_interleave_symint(sharing, 1); };
+  const auto wide = [&](const Tensor& t) {
+    return t.to(at::kFloat).repeat_interleave_symint(sharing, 1);
+  };
   const double width = in.q.sym_size(3).guard_int(__FILE__, __LINE__);
   Recording::add("aten::matmul", in.q.device());
-  Tensor scores = in.q.to(at::kFloat).matmul(wide(in.k).mT()).mul(in.scale.value_or(1 / std::sqrt(width)));
+  Tensor scores =
+      in.q.to(at::kFloat).matmul(wide(in.k).mT()).mul(in.scale.value_or(1 / std::sqrt(width)));
   if (in.softcap) scores = scores.div(*in.softcap).tanh().mul(*in.softcap);
   if (in.mask.defined()) {
     scores = in.mask.is_floating_point() ? scores.add(in.mask) : scores.where(in.mask, -INFINITY);
@@ -358,7 +370,9 @@ Tensor torch_route(Inputs in) {
   if (!in.mask.defined() && (in.may_be_windowed() || (in.causal && (leaks || in.reweighted()))))
     in.mask = in.q.new_ones({1}, at::kBool);
   const Tensor unattended = in.mask.defined() ? prepare_mask(in) : Tensor();
-  const auto finished = [&](const Tensor& y) { return unattended.defined() ? y.masked_fill(unattended, 0) : y; };
+  const auto finished = [&](const Tensor& y) {
+    return unattended.defined() ? y.masked_fill(unattended, 0) : y;
+  };
   if (in.reweighted()) return finished(spelt_out(in));
   for (Tensor* t : {&in.q, &in.k, &in.v}) *t = for_torch(*t);
   const c10::SymInt sharing = in.q.sym_size(1) / in.k.sym_size(1);
@@ -390,16 +404,18 @@ Tensor fused_route(Inputs in, std::optional<double> exclusive_eps, std::string_v
     for (Tensor* t : {&in.q, &in.k, &in.v})
       *t = at::constant_pad_nd(*t, {0, HEAD_STEP - channels % HEAD_STEP});
   }
-  const Tensor y = call_op("attention_forward",
-                           {in.q, in.k, in.v, in.optional_mask(), in.causal, in.scale,
-                            exclusive_eps, route, in.needs_gradient(), in.window, in.softcap, in.optional_sinks()})[0]
-                       .toTensor();
+  const Tensor y =
+      call_op("attention_forward",
+              {in.q, in.k, in.v, in.optional_mask(), in.causal, in.scale, exclusive_eps, route,
+               in.needs_gradient(), in.window, in.softcap, in.optional_sinks()})[0]
+          .toTensor();
   return padded ? y.narrow_symint(3, 0, width).contiguous() : y;
 }
 
 // The Python wrappers settle "auto" before they call the op. Other callers come here.
 std::string chosen_route(const Inputs& in) {
-  torch::jit::Stack stack{in.q, in.k, in.v, in.optional_mask(), in.causal, in.window, in.reweighted()};
+  torch::jit::Stack stack{in.q,      in.k,      in.v,           in.optional_mask(),
+                          in.causal, in.window, in.reweighted()};
   c10::Dispatcher::singleton().findSchemaOrThrow("metaltile_host::auto_route", "").callBoxed(stack);
   return stack[0].toStringRef();
 }
@@ -423,7 +439,9 @@ Tensor attend(Call& call, const Inputs& in, std::optional<double> exclusive_eps,
 }
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
-                 bool causal, std::optional<double> scale, std::string_view route, std::optional<int64_t> window, std::optional<double> softcap, const OptionalTensor& sinks) {
+                 bool causal, std::optional<double> scale, std::string_view route,
+                 std::optional<int64_t> window, std::optional<double> softcap,
+                 const OptionalTensor& sinks) {
   Call call("attention");
   const Inputs in{q, k, v, or_undefined(mask), causal, scale, window, softcap, or_undefined(sinks)};
   in.check(call);
@@ -446,26 +464,29 @@ TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
   library.def("widest_head", []() -> int64_t { return WIDEST_HEAD; });
   library.def("mps_has_efficient_attention", mps_has_efficient_attention);
   library.def("spoils_fused_gradient", spoils_fused_gradient);
-  library.def("auto_route(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, int? window, bool reweighted) -> str");
+  library.def(
+      "auto_route(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, int? window, bool "
+      "reweighted) -> str");
 }
 
 DEFINE_OPS(ops) {
-  const std::string options =
-      ", *, bool is_causal=False, float? scale=None, str route='auto'";
+  const std::string options = ", *, bool is_causal=False, float? scale=None, str route='auto'";
   const std::string scores = ", int? window=None, float? softcap=None, Tensor? sinks=None)";
-  ops.composite("attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None" + options + scores + " -> Tensor",
+  ops.composite("attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None" + options +
+                    scores + " -> Tensor",
                 attention);
   ops.composite("xsa(Tensor q, Tensor k, Tensor v, float eps=1e-06" + options + ") -> Tensor", xsa);
   ops.autocast("attention", {"sinks"});
   ops.autocast("xsa");
   ops.op(
       "attention_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal,"
-      " float? scale, float? exclusive_eps, str route, bool keep" + scores + " -> (Tensor y, Tensor statistics)",
+      " float? scale, float? exclusive_eps, str route, bool keep" +
+          scores + " -> (Tensor y, Tensor statistics)",
       attention_forward, {{"q", "k", "v", "attn_mask", "sinks", "y", "statistics"}, gradient});
   ops.backward_op(
       "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? attn_mask, Tensor y,"
-      " Tensor statistics, bool is_causal, float? scale, str route, bool[4] wanted" + scores +
-      " -> (Tensor d_q, Tensor d_k, Tensor d_v, Tensor d_sinks)",
+      " Tensor statistics, bool is_causal, float? scale, str route, bool[4] wanted" +
+          scores + " -> (Tensor d_q, Tensor d_k, Tensor d_v, Tensor d_sinks)",
       attention_backward);
 }
 

@@ -46,7 +46,8 @@ Tensor rope_into_cache(const Tensor& q, const Tensor& k, const Tensor& v, const 
                        const Tensor& sin, const Tensor& keys, const Tensor& values,
                        const Tensor& lengths, const OptionalTensor& q_weight,
                        const OptionalTensor& k_weight, double eps, double weight_offset,
-                       std::string_view rounding, bool interleaved, bool half_tables, bool norm_values) {
+                       std::string_view rounding, bool interleaved, bool half_tables,
+                       bool norm_values) {
   Call call("rope_into_cache");
   Rotation in(call, q, k, cos, sin, interleaved, half_tables);
   const ScalarType dtype = q.scalar_type();
@@ -68,8 +69,9 @@ Tensor rope_into_cache(const Tensor& q, const Tensor& k, const Tensor& v, const 
     return cache.stride(3) == 1 ? cache : copied(cache, cache.sizes(), dtype);
   };
   const Tensor key_rows = with_rows(keys), value_rows = with_rows(values);
-  auto [launch, rope] = in.plan(call, variant("rope_into_cache", {in.pairing(), dtype, in.weight_dtype(), in.promoted()}),
-                                q.size(1) + 2 * k.size(1), q_out, key_rows);
+  auto [launch, rope] = in.plan(
+      call, variant("rope_into_cache", {in.pairing(), dtype, in.weight_dtype(), in.promoted()}),
+      q.size(1) + 2 * k.size(1), q_out, key_rows);
   rope.normalise_values = norm_values;
   launch.run(
       CacheWriteParams{rope,
@@ -117,7 +119,8 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   const int64_t batch = q.size(0), heads = q.size(1), queries = q.size(2), width = q.size(3);
   const int64_t capacity = keys.size(2), reach = std::min(window.value_or(capacity), capacity);
   const int64_t sharing = heads / keys.size(1), rows = batch * queries * heads;
-  const int64_t blocks = queries * keys.size(1) * ceil_div(sharing, BLOCK_HEADS(width)); // of one row
+  const int64_t blocks =
+      queries * keys.size(1) * ceil_div(sharing, BLOCK_HEADS(width)); // of one row
   const int64_t splits = splits_for(batch * blocks, reach, traits);
   Tensor sums, statistics;
   if (splits > 1) {
@@ -132,8 +135,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
                  bind_counts(attend, starts)};
   attend.elements(sinks).elements(splits == 1 ? y : Tensor()).elements(sums).elements(statistics);
   SplitResults& results = p.results;
-  results = {scalars_or(sinks, -INFINITY),
-             uint32_t(heads), uint32_t(width), uint32_t(splits)};
+  results = {scalars_or(sinks, -INFINITY), uint32_t(heads), uint32_t(width), uint32_t(splits)};
   p.row_groups = blocks * splits;
   p.queries = queries;
   p.sharing = sharing;
@@ -163,9 +165,11 @@ TORCH_LIBRARY_FRAGMENT(metaltile_host, library) {
 
 DEFINE_OPS(ops) {
   ops.op(
-      c10::str("rope_into_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) keys,"
-      " Tensor(b!) values, Tensor lengths, Tensor? q_weight=None, Tensor? k_weight=None,"
-      " float eps=1e-06, *, float weight_offset=0., str rounding='once', ", ROPE_FORMS, ", bool norm_values=False) -> Tensor"),
+      c10::str(
+          "rope_into_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) keys,"
+          " Tensor(b!) values, Tensor lengths, Tensor? q_weight=None, Tensor? k_weight=None,"
+          " float eps=1e-06, *, float weight_offset=0., str rounding='once', ",
+          ROPE_FORMS, ", bool norm_values=False) -> Tensor"),
       rope_into_cache);
   ops.op(
       "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor lengths, Tensor? starts=None,"

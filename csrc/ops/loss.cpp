@@ -23,11 +23,12 @@ constexpr const char* OPTIONS_SCHEMA =
     "int ignore_index=-100, str reduction='mean', float label_smoothing=0., "
     "Tensor? class_weight=None, float? softcap=None, float z_loss=0., Tensor? bias=None, "
     "float? temperature=None";
-#define LOSS_PARAMETERS                                                    \
+#define LOSS_PARAMETERS                                                     \
   int64_t ignore_index, std::string_view reduction, double label_smoothing, \
       const OptionalTensor &class_weight, std::optional<double> softcap, double z_loss
 #define LOSS_ARGUMENTS ignore_index, reduction, label_smoothing, class_weight, softcap, z_loss
-#define OPTION_PARAMETERS LOSS_PARAMETERS, const OptionalTensor &bias, std::optional<double> temperature
+#define OPTION_PARAMETERS \
+  LOSS_PARAMETERS, const OptionalTensor &bias, std::optional<double> temperature
 #define OPTION_ARGUMENTS LOSS_ARGUMENTS, bias, temperature
 
 // The targets and the options, checked.
@@ -44,7 +45,8 @@ struct Targets {
     call.positive("temperature", temperature);
     REQUIRE(call, label_smoothing >= 0 && label_smoothing <= 1,
             "label_smoothing must be from 0 to 1, but is ", label_smoothing);
-    REQUIRE(call, z_loss >= 0 && z_loss < 1e38, "z_loss must be finite and 0 or more, but is ", z_loss);
+    REQUIRE(call, z_loss >= 0 && z_loss < 1e38, "z_loss must be finite and 0 or more, but is ",
+            z_loss);
     const double factor = softcap.value_or(1) / temperature.value_or(1);
     objective = {.classes = {0, ignore_index},
                  .changes_logits = this->bias.defined() || softcap || factor != 1,
@@ -116,7 +118,8 @@ struct Incoming {
            const Tensor& statistics)
       : scales{scale, or_undefined(second)}, statistics(statistics) {
     for (const Tensor& each : scales)
-      call.data("scale", each, each.defined() && each.dim() ? target.sym_sizes() : c10::SymIntArrayRef());
+      call.data("scale", each,
+                each.defined() && each.dim() ? target.sym_sizes() : c10::SymIntArrayRef());
     call.data("statistics", statistics, {target.sym_numel(), ROW_STATISTICS}, at::kFloat);
     if (statistics.is_meta()) return;
     for (Tensor& each : scales)
@@ -152,9 +155,8 @@ struct ByRow {
 
 void row_losses(const Tensor& logits, const Targets& targets, const ByRow& results, int64_t first,
                 int64_t first_column) {
-  Launch launch(targets.variant_for("row_losses", logits),
-                logits.device(), Matrix::by_last_dimension(logits.sizes()),
-                Teams::on_whole_rows(LOSS_ELEMENTS));
+  Launch launch(targets.variant_for("row_losses", logits), logits.device(),
+                Matrix::by_last_dimension(logits.sizes()), Teams::on_whole_rows(LOSS_ELEMENTS));
   const auto part = [&](const Tensor& all) { return all.narrow(0, first, launch.grid().count); };
   RowLossesParams params{launch.grid(), launch.rows(logits), targets.objective, first_column};
   if (targets.how != NONE) params.objective.z_loss = 0; // the total has it
@@ -193,8 +195,8 @@ Results reduce(Call& call, const Targets& targets, c10::function_ref<void(const 
 // If `logits` is undefined, `d_logits` holds the logits, and is overwritten.
 void logit_gradients(const Tensor& logits, const Tensor& d_logits, const Targets& targets,
                      const Incoming& incoming, int64_t first_column) {
-  Launch launch(targets.variant_for("loss_backward", d_logits),
-                d_logits.device(), Matrix::by_last_dimension(d_logits.sizes()), Teams::on_pieces());
+  Launch launch(targets.variant_for("loss_backward", d_logits), d_logits.device(),
+                Matrix::by_last_dimension(d_logits.sizes()), Teams::on_pieces());
   const LossBackwardParams params{.rows = launch.grid(),
                                   .logits = launch.rows(logits),
                                   .d_logits = launch.rows(d_logits),
@@ -213,8 +215,9 @@ Results cross_entropy_forward(const Tensor& logits, const Tensor& target, OPTION
   return reduce(call, targets, [&](const ByRow& rows) { row_losses(logits, targets, rows, 0, 0); });
 }
 
-Tensor cross_entropy_backward(const Tensor& scale, const OptionalTensor& second, const Tensor& target,
-                              const Tensor& statistics, const Tensor& logits, OPTION_PARAMETERS) {
+Tensor cross_entropy_backward(const Tensor& scale, const OptionalTensor& second,
+                              const Tensor& target, const Tensor& statistics, const Tensor& logits,
+                              OPTION_PARAMETERS) {
   Call call("cross_entropy_backward");
   check_logits(call, logits, target);
   const Targets targets(call, target, logits.sym_size(-1), logits.scalar_type(), OPTION_ARGUMENTS);
@@ -315,16 +318,16 @@ Gradients linear_gradients(Call& call, const Incoming& incoming, const Tensor& h
 }
 
 Gradients linear_backward(const Tensor& scale, const OptionalTensor& second, const Tensor& target,
-                          const Tensor& statistics, const Tensor& hidden, std::array<bool, 3> wanted,
-                          const Tensor& weight, OPTION_PARAMETERS) {
+                          const Tensor& statistics, const Tensor& hidden,
+                          std::array<bool, 3> wanted, const Tensor& weight, OPTION_PARAMETERS) {
   Call call("linear_cross_entropy_backward");
   return linear_gradients(call, {call, target, scale, second, statistics}, hidden, weight, target,
                           wanted, OPTION_ARGUMENTS);
 }
 
 Gradients packed_backward(const Tensor& scale, const OptionalTensor& second, const Tensor& target,
-                          const Tensor& statistics, const Tensor& hidden, std::array<bool, 3> wanted,
-                          PACKED_PARAMETERS, OPTION_PARAMETERS) {
+                          const Tensor& statistics, const Tensor& hidden,
+                          std::array<bool, 3> wanted, PACKED_PARAMETERS, OPTION_PARAMETERS) {
   Call call("packed_linear_cross_entropy_backward");
   return linear_gradients(call, {call, target, scale, second, statistics}, hidden,
                           {call, PACKED_ARGUMENTS}, target, wanted, OPTION_ARGUMENTS);
@@ -344,14 +347,16 @@ void gradient(Backward& b) {
   const std::string name(b.op().substr(0, b.op().rfind('_')));
   TORCH_CHECK(!b.needs("class_weight"), name, ": class_weight has no gradient, but requires one");
 
-  torch::jit::Stack arguments{scale, second, b["target"], b["statistics"], b[of_logits ? "logits" : "hidden"]};
+  torch::jit::Stack arguments{scale, second, b["target"], b["statistics"],
+                              b[of_logits ? "logits" : "hidden"]};
   if (!of_logits) {
-    arguments.push_back(std::array{b.needs("hidden"), !packed && b.needs("weight"), b.needs("bias")});
+    arguments.push_back(
+        std::array{b.needs("hidden"), !packed && b.needs("weight"), b.needs("bias")});
     if (packed) arguments = among_packed(b, arguments);
     if (!packed) arguments.push_back(b["weight"]);
   }
-  for (const char* option : {"ignore_index", "reduction", "label_smoothing", "class_weight", "softcap",
-                             "z_loss", "bias", "temperature"})
+  for (const char* option : {"ignore_index", "reduction", "label_smoothing", "class_weight",
+                             "softcap", "z_loss", "bias", "temperature"})
     arguments.push_back(b[option]);
   const auto grads = call_op(name + "_backward", arguments);
   b.set(of_logits ? "logits" : "hidden", grads[0]);
@@ -366,7 +371,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, LOSS_PARAMETERS
 
 Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const Tensor& target,
                             LOSS_PARAMETERS, const OptionalTensor& bias) {
-  return call_op("linear_cross_entropy_forward", {hidden, weight, target, LOSS_ARGUMENTS, bias, {}})[0]
+  return call_op("linear_cross_entropy_forward",
+                 {hidden, weight, target, LOSS_ARGUMENTS, bias, {}})[0]
       .toTensor();
 }
 
@@ -377,13 +383,15 @@ Tensor packed_linear_cross_entropy(const Tensor& hidden, const Tensor& target, P
       .toTensor();
 }
 
-#define LOG_PROBS_PARAMETERS \
-  const OptionalTensor &bias, double temperature, std::optional<double> softcap, int64_t ignore_index
+#define LOG_PROBS_PARAMETERS                                                     \
+  const OptionalTensor &bias, double temperature, std::optional<double> softcap, \
+      int64_t ignore_index
 #define LOG_PROBS_OPTIONS ignore_index, "none", 0.0, {}, softcap, 0.0, bias, temperature
 
 std::tuple<Tensor, Tensor> linear_log_probs(const Tensor& hidden, const Tensor& weight,
                                             const Tensor& target, LOG_PROBS_PARAMETERS) {
-  const auto results = call_op("linear_cross_entropy_forward", {hidden, weight, target, LOG_PROBS_OPTIONS});
+  const auto results =
+      call_op("linear_cross_entropy_forward", {hidden, weight, target, LOG_PROBS_OPTIONS});
   return {results[0].toTensor(), results[3].toTensor()};
 }
 
@@ -398,16 +406,23 @@ std::tuple<Tensor, Tensor> packed_linear_log_probs(const Tensor& hidden, const T
 
 DEFINE_OPS(ops) {
   const std::string options = OPTIONS_SCHEMA;
-  const auto up_to = [&](const char* name) { return ", *, " + options.substr(0, options.find(name)) + ") -> Tensor"; };
-  const std::string forward = ", " + options + ") -> (Tensor loss, Tensor statistics, Tensor divisors, Tensor entropy)";
-  const std::string incoming = "_backward(Tensor scale, Tensor? second_scale, Tensor target, Tensor statistics, ";
+  const auto up_to = [&](const char* name) {
+    return ", *, " + options.substr(0, options.find(name)) + ") -> Tensor";
+  };
+  const std::string forward =
+      ", " + options + ") -> (Tensor loss, Tensor statistics, Tensor divisors, Tensor entropy)";
+  const std::string incoming =
+      "_backward(Tensor scale, Tensor? second_scale, Tensor target, Tensor statistics, ";
   const auto saving = [](std::vector<std::string> names) {
     names.insert(names.end(), {"target", "class_weight", "bias", "statistics", "divisors"});
     return Gradient{names, gradient};
   };
-  ops.composite("cross_entropy(Tensor logits, Tensor target" + up_to(", Tensor? bias"), cross_entropy);
-  ops.op("cross_entropy_forward(Tensor logits, Tensor target" + forward, cross_entropy_forward, saving({"logits"}));
-  ops.backward_op("cross_entropy" + incoming + "Tensor logits, " + options + ") -> Tensor", cross_entropy_backward);
+  ops.composite("cross_entropy(Tensor logits, Tensor target" + up_to(", Tensor? bias"),
+                cross_entropy);
+  ops.op("cross_entropy_forward(Tensor logits, Tensor target" + forward, cross_entropy_forward,
+         saving({"logits"}));
+  ops.backward_op("cross_entropy" + incoming + "Tensor logits, " + options + ") -> Tensor",
+                  cross_entropy_backward);
 
   const std::string dense = "(Tensor hidden, Tensor weight, Tensor target";
   const std::string packed = c10::str("(Tensor hidden, Tensor target, ", PACKED_SCHEMA);
@@ -421,14 +436,17 @@ DEFINE_OPS(ops) {
   };
   ops.composite("linear_cross_entropy" + dense + loss, linear_cross_entropy);
   ops.composite("linear_log_probs" + dense + log_probs, linear_log_probs);
-  ops.op("linear_cross_entropy_forward" + dense + forward, linear_forward, saving({"hidden", "weight"}));
+  ops.op("linear_cross_entropy_forward" + dense + forward, linear_forward,
+         saving({"hidden", "weight"}));
   ops.backward_op("linear_cross_entropy" + backward("Tensor weight"), linear_backward);
 
   ops.composite("packed_linear_cross_entropy" + packed + loss, packed_linear_cross_entropy);
   ops.composite("packed_linear_log_probs" + packed + log_probs, packed_linear_log_probs);
-  ops.op("packed_linear_cross_entropy_forward" + packed + forward, packed_forward, saving(with_packed({"hidden"})));
+  ops.op("packed_linear_cross_entropy_forward" + packed + forward, packed_forward,
+         saving(with_packed({"hidden"})));
   ops.backward_op("packed_linear_cross_entropy" + backward(PACKED_SCHEMA), packed_backward);
-  for (const char* name : {"linear_cross_entropy", "linear_log_probs", "packed_linear_cross_entropy", "packed_linear_log_probs"})
+  for (const char* name : {"linear_cross_entropy", "linear_log_probs",
+                           "packed_linear_cross_entropy", "packed_linear_log_probs"})
     ops.autocast(name, with_packed({"class_weight"}));
 }
 

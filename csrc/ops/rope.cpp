@@ -15,11 +15,13 @@ Pair rotate(const Call& call, const Rotation& in, bool backward, OptionalDtype o
   const ScalarType x = in.q.scalar_type(), y = out_dtype.value_or(in.promoted());
   call.dtype("out_dtype", y);
   // The kernel stores q's dtype or float32, and reads tables that are at least as wide.
-  const ScalarType stored = y == x ? x : at::kFloat, table = c10::promoteTypes(in.promoted(), stored);
+  const ScalarType stored = y == x ? x : at::kFloat,
+                   table = c10::promoteTypes(in.promoted(), stored);
   const Tensor q_out = heads_like(in.q, stored), k_out = heads_like(in.k, stored);
   if (needs_work(q_out) || needs_work(k_out)) {
-    auto [launch, p] = in.plan(call, variant("rope", {in.pairing(), x, in.weight_dtype(), table, stored}),
-                               in.q.size(1) + in.k.size(1), q_out, k_out);
+    auto [launch, p] =
+        in.plan(call, variant("rope", {in.pairing(), x, in.weight_dtype(), table, stored}),
+                in.q.size(1) + in.k.size(1), q_out, k_out);
     p.backward = backward;
     launch.run(p);
   }
@@ -126,10 +128,10 @@ void gradient(Backward& b) {
   const ScalarType dtype =
       normalised && (is_fine(WEIGHTS[0]) || is_fine(WEIGHTS[1])) ? at::kFloat : b.dtype("cos");
   const bool is_final = !normalised && grads[0].scalar_type() == b.dtype("q");
-  const auto turned =
-      call_op("rope_backward",
-              {grads[0], grads[1], b["cos"].toTensor().to(dtype), b["sin"].toTensor().to(dtype), b["interleaved"], b["half_tables"],
- is_final ? c10::IValue(b.dtype("q")) : c10::IValue()});
+  const auto turned = call_op(
+      "rope_backward",
+      {grads[0], grads[1], b["cos"].toTensor().to(dtype), b["sin"].toTensor().to(dtype),
+       b["interleaved"], b["half_tables"], is_final ? c10::IValue(b.dtype("q")) : c10::IValue()});
   for (int i = 0; i < 2; ++i) {
     if (!normalised) {
       b.set(NAMES[i], turned[i]);
@@ -176,9 +178,9 @@ DEFINE_OPS(ops) {
       "out_dtype=float)"
       " -> (Tensor cos, Tensor sin)",
       rope_angles);
-  ops.backward_op(
-      "rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin, " + forms + " -> (Tensor d_q, Tensor d_k)",
-      rope<true>);
+  ops.backward_op("rope_backward(Tensor grad_q, Tensor grad_k, Tensor cos, Tensor sin, " + forms +
+                      " -> (Tensor d_q, Tensor d_k)",
+                  rope<true>);
 }
 
 } // namespace metaltile

@@ -119,7 +119,13 @@ INLINE Halves<P> load_halves(Head<X, W, C> head, Slot<P> s, constant RopeParams&
 
 // The whole threadgroup must call it. A kernel that is bound by latency passes `first`, this
 // thread's first slot, loaded ahead so that it need not wait for the norm's sum.
-template <bool Interleaved, bool HasFirst, typename P, typename X, typename W, typename C, typename Y>
+template <bool Interleaved,
+          bool HasFirst,
+          typename P,
+          typename X,
+          typename W,
+          typename C,
+          typename Y>
 INLINE void rotate_head(device Y* y,
                         Head<X, W, C> head,
                         Halves<P> first,
@@ -143,7 +149,8 @@ INLINE void rotate_head(device Y* y,
   const Team rotating = with_width(team, p.pairs);
   const float sign = p.backward ? -1.0f : 1.0f;
   EACH_SLOT(s, rotating, P) {
-    Halves<P> h = HasFirst && takes_one_turn<P>(rotating) ? first : load_halves<Interleaved>(head, s, p);
+    Halves<P> h =
+        HasFirst && takes_one_turn<P>(rotating) ? first : load_halves<Interleaved>(head, s, p);
     if (normalise) {
       EACH(i, 2) h.x[i] = rounded<C>(weighted<X>(h.x[i] * scale, h.weight[i], p.norm));
     }

@@ -97,7 +97,8 @@ INLINE void mask_scores(thread Tile<C>& s,
   const uint columns = ByQuery ? p.keys : p.queries;
   const uint before = ByQuery ? p.behind : p.ahead, after = ByQuery ? p.ahead : p.behind;
   const uint last = at.column + C - 1;
-  if (last < columns && last <= at.row + after && at.row + TILE_ROWS - 1 <= at.column + before) return;
+  if (last < columns && last <= at.row + after && at.row + TILE_ROWS - 1 <= at.column + before)
+    return;
   const uint own = at.column + tile_column(at.lane, 0);
   EACH(set, ROW_SETS) {
     // The row's first and last column, counted from this thread's first.

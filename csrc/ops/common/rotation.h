@@ -19,22 +19,30 @@ constexpr const char* ROPE_FORMS = "bool interleaved=False, bool half_tables=Fal
 struct Rotation {
   Rotation(Call& call, const Tensor& q, const Tensor& k, const Tensor& given_cos,
            const Tensor& given_sin, bool interleaved, bool half_tables)
-      : q(q), k(k), cos(given_cos), sin(given_sin), interleaved(interleaved), half_tables(half_tables) {
+      : q(q),
+        k(k),
+        cos(given_cos),
+        sin(given_sin),
+        interleaved(interleaved),
+        half_tables(half_tables) {
     call.data("q", q);
     call.dims("q", q, 4, HEADS_LAYOUT);
     call.has_rows("q", q);
     call.dims("k", k, 4, HEADS_LAYOUT);
     const auto size = q.sym_sizes();
     call.data("k", k, {size[0], k.sym_size(1), size[2], size[3]}, q.scalar_type());
-    if (cos.dim() != 2) call.dims("cos", cos, 3, "[batch or 1, tokens, angles] or [tokens, angles]");
+    if (cos.dim() != 2)
+      call.dims("cos", cos, 3, "[batch or 1, tokens, angles] or [tokens, angles]");
     const c10::SymInt angles = cos.sym_size(-1);
     Shape shape = {size[2], angles};
-    if (cos.dim() == 3) shape.insert(shape.begin(), cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0]);
+    if (cos.dim() == 3)
+      shape.insert(shape.begin(), cos.sym_size(0) == 1 ? c10::SymInt(1) : size[0]);
     call.data("cos", cos, shape);
     call.data("sin", sin, cos.sym_sizes(), cos.scalar_type());
     REQUIRE(call, half_tables ? 2 * angles <= size[3] : angles % 2 == 0 && angles <= size[3],
-            "the last dimension of cos must be ", half_tables ? "at most half of" : "even and at most",
-            " q's, ", size[3], ", but is ", angles);
+            "the last dimension of cos must be ",
+            half_tables ? "at most half of" : "even and at most", " q's, ", size[3], ", but is ",
+            angles);
     if (cos.dim() == 2) cos = cos.unsqueeze(0), sin = sin.unsqueeze(0);
   }
 

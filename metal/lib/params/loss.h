@@ -10,7 +10,8 @@ struct Classes {
   int64_t ignore_index;
 };
 
-// A logit x, with its bias, becomes the score z = factor * x or, capped, factor * tanh(cap_scale * x).
+// A logit x, with its bias, becomes the score z = factor * x or, capped, factor * tanh(cap_scale *
+// x).
 struct Objective {
   Classes classes;
   uint32_t changes_logits; // whether z is anything but the logit
@@ -18,7 +19,7 @@ struct Objective {
   uint32_t capped;
   float cap_scale;
   float factor;
-  uint32_t weighted;  // whether the classes have weights
+  uint32_t weighted; // whether the classes have weights
   float smoothing;
   float z_loss;
   uint32_t log_probs; // whether the results are log-probabilities and entropies, and not losses
