@@ -1,9 +1,31 @@
 // Gated activations.
 #include "activations.h"
 
-#include "params/gate.h"
+// A gate is activated(gate) * factor(up). These have the gradients of the two, given g.
+template <typename F>
+struct Gate {
+  static INLINE real activated(real x, Clamp) { return F::value(x); }
+  static INLINE real factor(real up, Clamp) { return up; }
+  static INLINE real d_gate(real x, real g, Clamp) { return F::gradient(x, g); }
+  static INLINE real d_up(real, real g, Clamp) { return g; }
+};
 
-// y = F(gate) * up
+struct ClampedSilu {};
+
+// As in torch's clamp, an input at the limit still has a gradient.
+template <>
+struct Gate<ClampedSilu> {
+  static INLINE real activated(real x, Clamp c) { return clamped_silu(x, c); }
+  static INLINE real factor(real up, Clamp c) { return clamped_up(up, c); }
+  static INLINE real d_gate(real x, real g, Clamp c) {
+    return x <= c.limit ? Silu::gradient(x * c.alpha, g) : splat(0.0f);
+  }
+  static INLINE real d_up(real up, real g, Clamp c) {
+    return fabs(up) <= c.limit ? g : splat(0.0f);
+  }
+};
+
+// y = activated(gate) * factor(up)
 template <typename F, typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void gated(
     device const T* gate [[buffer(0)]],
@@ -22,11 +44,15 @@ template <typename F, typename T>
     PackOf<T> x[P::accesses], u[P::accesses];
     EACH_ACCESS(k, s, P) x[k] = load(gate, part(s, k));
     EACH_ACCESS(k, s, P) u[k] = load(up, part(s, k));
-    EACH_ACCESS(k, s, P) store(y, part(s, k), apply<F>(x[k]) * u[k]);
+    EACH_ACCESS(k, s, P) {
+      EACH(i, P::access_reals)
+        x[k].v[i] = Gate<F>::activated(x[k].v[i], p.clamp) * Gate<F>::factor(u[k].v[i], p.clamp);
+      store(y, part(s, k), x[k]);
+    }
   }
 }
 
-// d_gate = F'(gate) * up * dy, and d_up = F(gate) * dy
+// d_gate = activated'(gate) * factor(up) * dy, and d_up = activated(gate) * factor'(up) * dy
 template <typename F, typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void gated_backward(
     device const T* dy [[buffer(0)]],
@@ -43,11 +69,20 @@ template <typename F, typename T>
     const P g = load(dy + start(team, p.dy), s);
     const P x = load(gate + start(team, p.gate), s);
     const P u = load(up + start(team, p.up), s);
-    if (is_given(p.d_gate)) store(d_gate + start(team, p.d_gate), s, apply_gradient<F>(x, g * u));
-    if (is_given(p.d_up)) store(d_up + start(team, p.d_up), s, apply<F>(x) * g);
+    P d;
+    if (is_given(p.d_gate)) {
+      EACH(i, P::reals)
+        d.v[i] = Gate<F>::d_gate(x.v[i], g.v[i] * Gate<F>::factor(u.v[i], p.clamp), p.clamp);
+      store(d_gate + start(team, p.d_gate), s, d);
+    }
+    if (is_given(p.d_up)) {
+      EACH(i, P::reals)
+        d.v[i] = Gate<F>::d_up(u.v[i], Gate<F>::activated(x.v[i], p.clamp) * g.v[i], p.clamp);
+      store(d_up + start(team, p.d_up), s, d);
+    }
   }
 }
 
 // clang-format off
-// variants: gated<F, T> for F in Sigmoid Silu Gelu GeluTanh; T in floats
-// variants: gated_backward<F, T> for F in Sigmoid Silu Gelu GeluTanh; T in floats
+// variants: gated<F, T> for F in Sigmoid Silu Gelu GeluTanh ClampedSilu; T in floats
+// variants: gated_backward<F, T> for F in Sigmoid Silu Gelu GeluTanh ClampedSilu; T in floats

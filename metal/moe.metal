@@ -1,5 +1,6 @@
 // Mixtures of experts. A choice is a token together with one of the k experts that it was routed
 // to. An id outside the experts counts as an expert whose result is zero.
+#include "columns.h"
 #include "experts.h"
 
 // y[t] = the sum over k of weights[t, k] * values[t, k]
@@ -74,14 +75,8 @@ INLINE void consider(thread Ranked<real>& best, real logit, real id, Ranked<floa
   best.id = better ? id : best.id;
 }
 
-// The expert that comes after `last`. Its id is infinite if only NaNs are left.
-template <typename T>
-INLINE Ranked<float> next_after(Ranked<float> last,
-                                thread const HeldLogits& held,
-                                device const T* logits,
-                                Team team) {
-  Ranked<real> own = {splat(-INFINITY), splat(INFINITY)};
-  EACH_LOGIT(x, e, held, logits, team, consider(own, x, counting_from(float(e)), last))
+// The first in order of all the team's. Its id is infinite if they have none.
+INLINE Ranked<float> best_of(Ranked<real> own, Team team) {
   Ranked<float> best;
   best.logit = max_of(own.logit);
   best.id = -max_of(own.logit == best.logit ? -own.id : splat(-INFINITY));
@@ -94,36 +89,145 @@ INLINE Ranked<float> next_after(Ranked<float> last,
   return best;
 }
 
+// The expert that comes after `last`. Its id is infinite if only NaNs are left.
+template <typename T>
+INLINE Ranked<float> next_after(Ranked<float> last,
+                                thread const HeldLogits& held,
+                                device const T* logits,
+                                Team team) {
+  Ranked<real> own = {splat(-INFINITY), splat(INFINITY)};
+  EACH_LOGIT(x, e, held, logits, team, consider(own, x, counting_from(float(e)), last))
+  return best_of(own, team);
+}
+
 INLINE float exponential(float x) {
   return first_of(precise::exp(splat(x)));
 }
 
-// The largest k of softmax(logits) and their ids. The host keeps a team within one SIMD group.
+// The threads take the choices in turn, and later read back only the ids that they wrote.
+INLINE void store_choice(device int64_t* ids, uint k, Ranked<float> chosen, Team team) {
+  if ((k & (team.size - 1)) == team.rank && team.width > 0) {
+    ids[k] = chosen.id < INFINITY ? int(chosen.id) : 0;
+  }
+}
+
+// A row's scores: the sigmoid or the softmax of its logits. All are NaN if any logit is.
+template <typename T>
+struct Scores {
+  device const T* logits;
+  device const AnyFloat* bias;
+  float top;
+  float factor;
+};
+
+template <typename T>
+INLINE real score_of(real logit, Scores<T> row, constant RouteParams& p) {
+  return (p.sigmoid ? maths::sigmoid(logit) : precise::exp(logit - row.top)) * row.factor;
+}
+
+// By score plus bias, the expert after `last` in the groups whose bits are set.
+template <typename T>
+INLINE Ranked<float>
+next_by_score(Ranked<float> last, uint groups, Scores<T> row, Team team, constant RouteParams& p) {
+  const uint group_size = uint(p.rows.width) / p.groups;
+  Ranked<real> own = {splat(-INFINITY), splat(INFINITY)};
+  for (uint i = 0; expert_at(i, team) < team.width; ++i) {
+    const uint first = expert_at(i, team);
+    real added = splat(NAN);
+    for (uint lane = 0; lane < REAL_WIDTH && first + lane < team.width; ++lane) {
+      const uint e = first + lane;
+      if (groups >> (e / group_size) & 1) set_element(added, lane, row_scalar(row.bias, p.bias, e));
+    }
+    const real key = score_of(logits_at(i, row.logits, team), row, p) + added;
+    consider(own, key, counting_from(float(first)), last);
+  }
+  return best_of(own, team);
+}
+
+// The bits of the groups whose two best experts have the largest sum.
+template <typename T>
+INLINE uint best_groups(Scores<T> row, Team team, constant RouteParams& p) {
+  if (p.top_groups == p.groups) return ~0u;
+  float merits[MOST_GROUPS];
+  for (uint g = 0; g < p.groups; ++g) {
+    Ranked<float> chosen = {INFINITY, -1.0f};
+    merits[g] = 0.0f;
+    for (int i = 0; i < 2; ++i) {
+      chosen = next_by_score(chosen, 1u << g, row, team, p);
+      merits[g] += chosen.logit;
+    }
+  }
+  uint best = 0;
+  for (uint g = 0; g < p.groups; ++g) {
+    uint better = 0;
+    for (uint h = 0; h < p.groups; ++h) better += merits[h] > merits[g] || (merits[h] == merits[g] && h < g);
+    best |= uint(better < p.top_groups) << g;
+  }
+  return best;
+}
+
+template <typename T>
+INLINE void route_by_score(device const T* logits,
+                           device const AnyFloat* bias,
+                           device const AnyFloat* scales,
+                           device T* weights,
+                           device int64_t* ids,
+                           Team team,
+                           constant RouteParams& p) {
+  real tops = splat(LOWEST), own = splat(0.0f);
+  for (uint i = 0; expert_at(i, team) < team.width; ++i) tops = max(tops, logits_at(i, logits, team));
+  Scores<T> row = {logits, bias, across_lanes<Larger>(max_of(tops), team.size), 1.0f};
+  for (uint i = 0; expert_at(i, team) < team.width; ++i) {
+    own += keep_before(score_of(logits_at(i, logits, team), row, p), expert_at(i, team), team.width, 0.0f);
+  }
+  const float all = across_lanes<Plus>(sum_of(own), team.size);
+  row.factor = p.sigmoid ? 1.0f + all * 0.0f : 1.0f / all;
+
+  const uint groups = best_groups(row, team, p);
+  Ranked<float> chosen = {INFINITY, -1.0f};
+  float sum = 0.0f;
+  for (uint k = 0; k < p.choices; ++k) {
+    chosen = next_by_score(chosen, groups, row, team, p);
+    store_choice(ids, k, chosen, team);
+    const float logit = load_one(logits + (chosen.id < INFINITY ? int(chosen.id) : 0));
+    sum += first_of(score_of(splat(logit), row, p));
+  }
+  for (uint k = team.rank; k < p.choices && team.width > 0; k += team.size) {
+    const float score = first_of(score_of(splat(load_one(logits + ids[k])), row, p));
+    const float weight = p.renormalise ? score / (sum + 1e-20f) : score;
+    store_one(weights + k, weight * (row_scalar(scales, p.scales, ids[k]) * p.scale));
+  }
+}
+
+// Each row's k experts and their weights. The host keeps a team within one SIMD group.
 template <typename T>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_route(
     device const T* logits [[buffer(0)]],
     device T* weights [[buffer(1)]],
     device int64_t* ids [[buffer(2)]],
-    constant RouteParams& p [[buffer(3)]],
+    device const AnyFloat* bias [[buffer(3)]],
+    device const AnyFloat* scales [[buffer(4)]],
+    constant RouteParams& p [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   const Team team = team_of(p.rows, group, tid);
   logits += start(team, p.logits);
   weights += team.row * p.choices;
   ids += team.row * p.choices;
+  if (!p.by_logit) {
+    route_by_score(logits, bias, scales, weights, ids, team, p);
+    return;
+  }
   HeldLogits held;
   EACH(i, HeldLogits::reals) held.v[i] = logits_at(i, logits, team);
 
-  // The threads take the choices in turn, and later read back only the ids that they wrote.
   Ranked<float> chosen = {INFINITY, -1.0f};
   float top = 0.0f, chosen_sum = 0.0f;
   for (uint k = 0; k < p.choices; ++k) {
     chosen = next_after(chosen, held, logits, team);
     top = k == 0 ? chosen.logit : top;
     chosen_sum += exponential(chosen.logit - top);
-    if ((k & (team.size - 1)) == team.rank && team.width > 0) {
-      ids[k] = chosen.id < INFINITY ? int(chosen.id) : 0;
-    }
+    store_choice(ids, k, chosen, team);
   }
   real own = splat(0.0f);
   EACH_LOGIT(x, e, held, logits, team,
@@ -131,7 +235,8 @@ template <typename T>
   const float all = across_lanes<Plus>(sum_of(own), team.size);
   const float sum = p.renormalise ? chosen_sum + all * 0.0f : all; // NaN if any logit is
   for (uint k = team.rank; k < p.choices && team.width > 0; k += team.size) {
-    store_one(weights + k, exponential(load_one(logits + ids[k]) - top) / sum);
+    const float scale = row_scalar(scales, p.scales, ids[k]) * p.scale;
+    store_one(weights + k, exponential(load_one(logits + ids[k]) - top) / sum * scale);
   }
 }
 
@@ -143,11 +248,12 @@ template <typename T, typename W, typename I>
     device const T* gate_up [[buffer(2)]],
     device const I* ids [[buffer(3)]],
     device T* y [[buffer(4)]],
-    constant GateUpParams& p [[buffer(5)]],
+    device const AnyFloat* bias [[buffer(5)]],
+    constant GateUpParams& p [[buffer(6)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, TEAM_ROWS)];
-  experts_gate_up(gate_up, x, norm_weight, ids, y, p, team_of(p.blocks, group, tid), scratch);
+  experts_gate_up(gate_up, x, norm_weight, ids, y, Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid), scratch);
 }
 
 template <typename T, typename I, typename Y>
@@ -161,14 +267,54 @@ template <typename T, typename I, typename Y>
     device const AnyFloat* shared_gate [[buffer(6)]],
     device const Y* residual [[buffer(7)]],
     device Y* y [[buffer(8)]],
-    constant DownParams& p [[buffer(9)]],
+    device const AnyFloat* bias [[buffer(9)]],
+    constant DownParams& p [[buffer(10)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, TEAM_ROWS)];
   const SharedExpert<device const T*, device const T*> shared = {shared_down, shared_hidden,
                                                                  shared_gate};
-  experts_down(down, hidden, ids, weights, shared, residual, y, p, team_of(p.blocks, group, tid),
+  experts_down(down, hidden, ids, weights, shared, residual, y, Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid),
                scratch);
+}
+
+// The same two, for matrices that are stored [experts, inputs, outputs].
+template <typename T>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_gate_up_by_columns(
+    device const AnyFloat* x [[buffer(0)]],
+    device const AnyFloat* norm_weight [[buffer(1)]],
+    device const T* gate_up [[buffer(2)]],
+    device const int* ids [[buffer(3)]],
+    device T* y [[buffer(4)]],
+    device const AnyFloat* bias [[buffer(5)]],
+    constant GateUpParams& p [[buffer(6)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup float scratch[MATVEC_SCRATCH(1, WeightColumns<T>::count)];
+  experts_gate_up(ByColumns<T>{gate_up}, Floats{x, p.types.x}, Floats{norm_weight, p.types.norm_weight},
+                  Ids{ids, p.experts.id_bytes}, y, Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid), scratch);
+}
+
+template <typename T>
+[[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void moe_down_by_columns(
+    device const AnyFloat* hidden [[buffer(0)]],
+    device const T* down [[buffer(1)]],
+    device const int* ids [[buffer(2)]],
+    device const AnyFloat* weights [[buffer(3)]],
+    device const AnyFloat* shared_hidden [[buffer(4)]],
+    device const T* shared_down [[buffer(5)]],
+    device const AnyFloat* shared_gate [[buffer(6)]],
+    device const AnyFloat* residual [[buffer(7)]],
+    device AnyFloat* y [[buffer(8)]],
+    device const AnyFloat* bias [[buffer(9)]],
+    constant DownParams& p [[buffer(10)]],
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
+  threadgroup float scratch[MATVEC_SCRATCH(1, WeightColumns<T>::count)];
+  const SharedExpert<ByColumns<T>, Floats> shared = {{shared_down}, {shared_hidden, p.types.x}, shared_gate};
+  experts_down(ByColumns<T>{down}, Floats{hidden, p.types.x}, Ids{ids, p.experts.id_bytes}, weights, shared,
+               Floats{residual, p.types.residual}, Results{y, p.types.y}, Floats{bias, p.types.x}, p,
+               team_of(p.blocks, group, tid), scratch);
 }
 
 // The three kernels below serve calls that need gradients. c is a choice, and e = ids[c].
@@ -256,6 +402,8 @@ template <typename T>
 // variants: moe_route<T> for T in floats
 // variants: moe_gate_up<T, W, I> for T in floats; W in T float; I in int int64_t
 // variants: moe_down<T, I, Y> for T in floats; I in int int64_t; Y in T float
+// variants: moe_gate_up_by_columns<T> for T in floats
+// variants: moe_down_by_columns<T> for T in floats
 // variants: moe_products<T, I> for T in floats; I in int int64_t
 // variants: moe_products_dx<T, I> for T in floats; I in int int64_t
 // variants: moe_products_dw<T> for T in floats

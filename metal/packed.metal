@@ -184,13 +184,14 @@ template <typename F>
     device const float* factors [[buffer(5)]],
     device const int* ids [[buffer(6)]],
     device AnyFloat* y [[buffer(7)]],
-    constant GateUpParams& p [[buffer(8)]],
+    device const AnyFloat* bias [[buffer(8)]],
+    constant GateUpParams& p [[buffer(9)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, PACKED_ROWS)];
   const PackedMatrices<F> w = {codes, scales, offsets, factors, p.types.packing};
   experts_gate_up(w, Floats{x, p.types.x}, Floats{norm_weight, p.types.norm_weight},
-                  Ids{ids, p.experts.id_bytes}, Results{y, p.types.y}, p,
+                  Ids{ids, p.experts.id_bytes}, Results{y, p.types.y}, Floats{bias, p.types.x}, p,
                   team_of(p.blocks, group, tid), scratch);
 }
 
@@ -211,7 +212,8 @@ template <typename F>
     device const AnyFloat* shared_gate [[buffer(12)]],
     device const AnyFloat* residual [[buffer(13)]],
     device AnyFloat* y [[buffer(14)]],
-    constant DownParams& p [[buffer(15)]],
+    device const AnyFloat* bias [[buffer(15)]],
+    constant DownParams& p [[buffer(16)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, PACKED_ROWS)];
@@ -221,7 +223,7 @@ template <typename F>
       {shared_hidden, p.types.x},
       shared_gate};
   experts_down(w, Floats{hidden, p.types.x}, Ids{ids, p.experts.id_bytes}, weights, shared,
-               Floats{residual, p.types.residual}, Results{y, p.types.y}, p,
+               Floats{residual, p.types.residual}, Results{y, p.types.y}, Floats{bias, p.types.x}, p,
                team_of(p.blocks, group, tid), scratch);
 }
 

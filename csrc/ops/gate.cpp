@@ -29,7 +29,7 @@ Shape checked_shape(Call& call, Names names, const Tensor& gate, const Tensor& u
 }
 
 Tensor gated(const char* op, const char* function, Names names, const Tensor& gate,
-             const Tensor& up, const OptionalTensor& out) {
+             const Tensor& up, const OptionalTensor& out, Clamp clamp = {}) {
   Call call(op);
   const Shape shape = checked_shape(call, names, gate, up);
   const Tensor y = call.result(out, shape, at::native::result_type(gate, up), {gate, up});
@@ -39,7 +39,7 @@ Tensor gated(const char* op, const char* function, Names names, const Tensor& ga
   launch.run(GatedParams{.rows = launch.grid(),
                          .gate = launch.rows(gate),
                          .up = launch.rows(up),
-                         .y = launch.rows(y)});
+                         .y = launch.rows(y), .clamp = clamp});
   return y;
 }
 
@@ -56,9 +56,17 @@ Tensor gelu_mul(const Tensor& gate, const Tensor& up, std::string_view approxima
   return gated("gelu_mul", gelu_function("gelu_mul", approximate), GATE_AND_UP, gate, up, out);
 }
 
+Tensor clamped_silu_mul(const Tensor& gate, const Tensor& up, double alpha, double limit,
+                        const OptionalTensor& out) {
+  const Call call("clamped_silu_mul");
+  call.positive("alpha", alpha);
+  call.positive("limit", limit);
+  return gated("clamped_silu_mul", "ClampedSilu", GATE_AND_UP, gate, up, out, {float(alpha), float(limit)});
+}
+
 // Both gradients have the broadcast shape.
 std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                                          std::string_view function, bool for_gate, bool for_up) {
+                                          std::string_view function, bool for_gate, bool for_up, double alpha, double limit) {
   Call call("gated_backward");
   const Shape shape = checked_shape(call, GATE_AND_UP, gate, up);
   call.data("grad", grad, shape);
@@ -73,18 +81,19 @@ std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate
                                    .gate = launch.rows(gate),
                                    .up = launch.rows(up),
                                    .d_gate = launch.rows(d_gate),
-                                   .d_up = launch.rows(d_up)});
+                                   .d_up = launch.rows(d_up), .clamp = {float(alpha), float(limit)}});
   }
   return {d_gate, d_up};
 }
 
 void gradient(Backward& b) {
   const auto [gate, up] = b.op() == "sigmoid_mul" ? B_AND_A : GATE_AND_UP;
-  const char* function = b.op() == "sigmoid_mul" ? "Sigmoid"
+  const bool clamped = b.op() == "clamped_silu_mul";
+  const char* function = clamped ? "ClampedSilu" : b.op() == "sigmoid_mul" ? "Sigmoid"
       : b.op() == "silu_mul"                     ? "Silu"
                              : gelu_function(b.op(), b["approximate"].toStringView());
   const auto grads =
-      call_op("gated_backward", {b.grad(), b[gate], b[up], function, b.needs(gate), b.needs(up)});
+      call_op("gated_backward", {b.grad(), b[gate], b[up], function, b.needs(gate), b.needs(up), clamped ? b["alpha"] : 0.0, clamped ? b["limit"] : 0.0});
   b.set(gate, grads[0]);
   b.set(up, grads[1]);
 }
@@ -98,9 +107,10 @@ DEFINE_OPS(ops) {
   ops.elementwise<T, T, std::string_view>("gelu_mul",
                                           "Tensor gate, Tensor up, str approximate='none'",
                                           gelu_mul, {{"gate", "up"}, gradient});
+  ops.elementwise<T, T, double, double>("clamped_silu_mul", "Tensor gate, Tensor up, float alpha=1.702, float limit=7.", clamped_silu_mul, {{"gate", "up"}, gradient});
   ops.backward_op(
       "gated_backward(Tensor grad, Tensor gate, Tensor up, str function, bool for_gate,"
-      " bool for_up) -> (Tensor d_gate, Tensor d_up)",
+      " bool for_up, float alpha=0., float limit=0.) -> (Tensor d_gate, Tensor d_up)",
       gated_backward);
 }
 

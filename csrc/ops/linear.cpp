@@ -152,10 +152,10 @@ Tensors project(Call& call, const NormedInput& input, c10::ArrayRef<Weight> weig
 }
 
 Tensor project_gated(Call& call, const NormedInput& input, const Weight& gate, const Weight& up,
-                     uint32_t activation) {
+                     const Gating& gating) {
   const Tensor& x = input.x;
   if (!x.is_meta() && needs_separate_norm(input))
-    return project_gated(call, {call, input.normed(), {}, 0, 0}, gate, up, activation);
+    return project_gated(call, {call, input.normed(), {}, 0, 0}, gate, up, gating);
   const Tensor y = call.empty(with_last(x.sym_sizes(), gate.sym_size(0)), x.scalar_type());
   if (!needs_work(y)) return y;
 
@@ -168,7 +168,7 @@ Tensor project_gated(Call& call, const NormedInput& input, const Weight& gate, c
                             up.bind(launch),
                             types_of(gate, x, input.weight, {}, x.scalar_type()),
                             uint32_t(rows),
-                            activation,
+                            gating,
                             plan.block_rows()};
   launch.elements(y).run(p);
   return y;
@@ -222,21 +222,23 @@ std::vector<Tensor> multi_linear_of(Call& call, bool composed, const NormedInput
 
 Tensor gated_linear_of(Call& call, bool composed, const NormedInput& input,
                        const Weight& gate_weight, const Weight& up_weight,
-                       std::string_view activation_name) {
+                       const Gating& gating) {
   input.check_matrix(call, "gate_weight", gate_weight);
   up_weight.check(call, "up_weight", gate_weight.shape(), input.x.scalar_type());
-  const uint32_t activation = activation_of(call, activation_name);
   if (composed || !(input.x.is_meta() || suits_kernel(input, gate_weight))) {
     const Tensor normed = input.normed();
     const Tensor gate = gate_weight.linear(composed, normed),
                  up = up_weight.linear(composed, normed);
-    if (composed) return composed_gate(activation, gate, up);
+    if (composed) return composed_gate(gating, gate, up);
+    const auto [activation, clamp] = gating;
+    if (activation == ACTIVATION_CLAMPED_SILU)
+      return call_op("clamped_silu_mul", {gate, up, clamp.alpha, clamp.limit})[0].toTensor();
     return (activation == ACTIVATION_SILU
                 ? call_op("silu_mul", {gate, up})
                 : call_op("gelu_mul", {gate, up, gelu_form(activation)}))[0]
         .toTensor();
   }
-  return project_gated(call, input, gate_weight, up_weight, activation);
+  return project_gated(call, input, gate_weight, up_weight, gating);
 }
 
 template <bool Composed>
@@ -258,10 +260,10 @@ std::vector<Tensor> multi_linear(const Tensor& x, at::TensorList weights,
 template <bool Composed>
 Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight,
                     const OptionalTensor& norm_weight, double eps, double weight_offset,
-                    std::string_view activation) {
+                    GATING_PARAMETERS) {
   Call call("gated_linear");
   return gated_linear_of(call, Composed, {call, x, norm_weight, eps, weight_offset}, gate_weight,
-                         up_weight, activation);
+                         up_weight, gating_of(call, activation, alpha, limit));
 }
 
 Tensor packed_linear(const Tensor& x, PACKED_PARAMETERS, const OptionalTensor& bias,
@@ -329,12 +331,12 @@ std::vector<Tensor> packed_multi_linear(const Tensor& x, LISTS_PARAMETERS,
 
 template <bool Composed>
 Tensor packed_gated_linear(const Tensor& x, LISTS_PARAMETERS, const OptionalTensor& norm_weight,
-                           double eps, double weight_offset, std::string_view activation) {
+                           double eps, double weight_offset, GATING_PARAMETERS) {
   Call call("packed_gated_linear");
   const NormedInput input(call, x, norm_weight, eps, weight_offset);
   const Weights both = packed_weights(call, codes, scales, offsets, bits, kind, factors);
   REQUIRE(call, both.size() == 2, "codes must hold the gate's and up's, but holds ", both.size());
-  return gated_linear_of(call, Composed, input, both[0], both[1], activation);
+  return gated_linear_of(call, Composed, input, both[0], both[1], gating_of(call, activation, alpha, limit));
 }
 
 } // namespace
@@ -352,8 +354,7 @@ DEFINE_OPS(ops) {
   ops.inference_op(
       "multi_linear(Tensor x, Tensor[] weights, Tensor[]? biases=None, " + norm + ") -> Tensor[]",
       multi_linear<false>, multi_linear<true>);
-  ops.inference_op("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, " + norm +
-                       ", str activation='silu') -> Tensor",
+  ops.inference_op("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, " + norm + GATING_SCHEMA + ") -> Tensor",
                    gated_linear<false>, gated_linear<true>);
   ops.autocast("linear", {"residual"});
   ops.autocast("multi_linear", {"norm_weight"});
@@ -368,7 +369,7 @@ DEFINE_OPS(ops) {
                             "Tensor[]? biases=None, ", norm, ") -> Tensor[]"),
                    packed_multi_linear<false>, packed_multi_linear<true>);
   ops.inference_op(c10::str("packed_gated_linear(Tensor x, ", LISTS_SCHEMA, norm,
-                            ", str activation='silu') -> Tensor"),
+                            GATING_SCHEMA, ") -> Tensor"),
                    packed_gated_linear<false>, packed_gated_linear<true>);
   ops.autocast("packed_linear", with_packed({"residual"}));
   for (const char* name : {"packed_multi_linear", "packed_gated_linear"})

@@ -3,6 +3,8 @@
 #include "map.h"
 #include "maths.h"
 
+#include "params/gate.h"
+
 // The tanh form of GELU equals x * sigmoid(gelu_logit(x)), which neither overflows nor cancels.
 INLINE real gelu_logit(real x) {
   return x * fma(x * x, 0.0713548163f, 1.59576912f);
@@ -21,6 +23,15 @@ INLINE real gelu_slope(real x) {
 // normal_cdf is constant below -14, so there a huge x would make the product large again.
 INLINE real gelu_value(real x) {
   return (x < -14.0f ? splat(-0.0f) : x) * maths::normal_cdf(x);
+}
+
+// gpt-oss's gate is the product of these two. Unlike `min`, a comparison passes a NaN on.
+INLINE real clamped_silu(real gate, Clamp c) {
+  const real g = gate > c.limit ? splat(c.limit) : gate;
+  return g * maths::sigmoid(g * c.alpha);
+}
+INLINE real clamped_up(real up, Clamp c) {
+  return (fabs(up) > c.limit ? copysign(splat(c.limit), up) : up) + 1.0f;
 }
 
 // clang-format off

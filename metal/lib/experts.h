@@ -4,7 +4,7 @@
 //
 // An operand is a pointer, or one of typed.h.
 #pragma once
-#include "matvec.h"
+#include "typed.h"
 
 #include "params/moe.h"
 
@@ -28,14 +28,15 @@ INLINE bool is_expert(int64_t id, constant Experts& experts) {
   return id >= 0 && id < int64_t(experts.count);
 }
 
-// With e = ids[t, k]: y[t, k] = activation(norm(x[t]) gate[e]^T) * (norm(x[t]) up[e]^T).
-// Each expert's matrix holds its gate above its up.
+// With e = ids[t, k]: y[t, k] = activation(gate) * up, where those two are rows of
+// norm(x[t]) gate_up[e]^T + bias[e].
 template <typename Matrices, typename X, typename W, typename I, typename Y>
 INLINE void experts_gate_up(Matrices gate_up,
                             X x,
                             W norm_weight,
                             I ids,
                             Y y,
+                            Floats bias,
                             constant GateUpParams& p,
                             Team team,
                             threadgroup float* scratch) {
@@ -46,13 +47,20 @@ INLINE void experts_gate_up(Matrices gate_up,
   const bool found = is_expert(id, p.experts);
   Partial<1, R> sums = no_sums<1, R>();
   if (found) {
-    const auto both = halves_of(rows_from(gate_up, p.experts.layout, id, first, rows),
-                                rows_from(gate_up, p.experts.layout, id, rows + first, 2 * rows));
+    const uint from = first * p.step, end = (rows - 1) * p.step + 1, up = p.up_offset;
+    const auto both = halves_of(rows_from(gate_up, p.experts.layout, id, from, end, p.step),
+                                rows_from(gate_up, p.experts.layout, id, from + up, end + up, p.step));
     add_products(sums, both, x + choice / p.choices * p.x.stride, 1, norm_weight, p.x, team);
   }
   Products<1, R> products = finished(sums, p.x, team, scratch);
   EACH_SUM(r, R) products.at[r] = found ? products.at[r] : 0.0f;
-  store_gated(y + int64_t(choice) * rows, products, 1, first, rows, p.activation, team);
+  if (is_given(p.bias) && found && team.rank < R / 2) { // the other threads store nothing
+    EACH_SUM(r, R) {
+      const uint row = min(first + r % (R / 2), rows - 1) * p.step + r / (R / 2) * p.up_offset;
+      products.at[r] += load_any(bias.bytes, bias.kind, id * p.bias.stride + row);
+    }
+  }
+  store_gated(y + int64_t(choice) * rows, products, 1, first, rows, p.gating, team);
 }
 
 // total += factor * (rows x)
@@ -75,7 +83,8 @@ struct SharedExpert {
   device const AnyFloat* gate;
 };
 
-// y[t] = residual[t] + the sum over k of weights[t, k] * (hidden[t, k] down[ids[t, k]]^T)
+// With e = ids[t, k]:
+// y[t] = residual[t] + the sum over k of weights[t, k] * (hidden[t, k] down[e]^T + bias[e])
 //        + sigmoid(shared.gate[t]) * (shared.hidden[t] shared.down^T)
 template <typename Matrices, typename X, typename I, typename Residual, typename Y>
 INLINE void experts_down(Matrices down,
@@ -85,6 +94,7 @@ INLINE void experts_down(Matrices down,
                          SharedExpert<Matrices, X> shared,
                          Residual residual,
                          Y y,
+                         Floats bias,
                          constant DownParams& p,
                          Team team,
                          threadgroup float* scratch) {
@@ -120,8 +130,14 @@ INLINE void experts_down(Matrices down,
     const Piece piece = piece_at<R>(i, rows - first);
     const uint row = first + piece.row;
     if (row >= rows) continue;
-    const real added =
+    real added =
         load_piece(residual + (token * p.residual.stride + row), piece, is_given(p.residual));
+    for (uint j = 0; is_given(p.bias) && j < p.choices.count; ++j) {
+      const int64_t id = id_at(ids, uint64_t(token) * p.choices.count + j);
+      if (!is_expert(id, p.experts)) continue;
+      const real own = load_piece(bias + (id * p.bias.stride + row), piece, true);
+      added = fma(own, weight_of(weights, p.choices, token, j), added);
+    }
     store_piece(y + (int64_t(token) * rows + row), piece, products_at(products, piece) + added);
   }
 }

@@ -14,13 +14,13 @@ struct WeightRows {
   device const T* at[N];
 };
 
-// Rows from `first` on. From `end` on the last repeats, and the caller drops that.
+// Every `step`-th row from `first` on. From `end` on the last repeats, and the caller drops that.
 template <typename T>
 INLINE WeightRows<T> rows_from(
-    device const T* matrices, WeightLayout layout, int64_t expert, uint first, uint end) {
+    device const T* matrices, WeightLayout layout, int64_t expert, uint first, uint end, uint step = 1) {
   matrices += expert * layout.expert;
   WeightRows<T> chosen;
-  EACH(r, TEAM_ROWS) chosen.at[r] = matrices + min(first + r, end - 1) * layout.row;
+  EACH(r, TEAM_ROWS) chosen.at[r] = matrices + min(first + r * step, end - 1) * layout.row;
   return chosen;
 }
 
@@ -156,21 +156,22 @@ INLINE void store_piece(device T* p, Piece piece, real x) {
   write_real(p, 0, piece.size, x);
 }
 
-INLINE real activated(real gate, uint activation) {
-  if (activation == ACTIVATION_SILU) return Silu::value(gate);
-  return activation == ACTIVATION_GELU ? Gelu::value(gate) : GeluTanh::value(gate);
+INLINE real gate_times_up(real gate, real up, Gating g) {
+  if (g.activation == ACTIVATION_SILU) return Silu::value(gate) * up;
+  if (g.activation == ACTIVATION_CLAMPED_SILU) return clamped_silu(gate, g.clamp) * clamped_up(up, g.clamp);
+  return (g.activation == ACTIVATION_GELU ? Gelu::value(gate) : GeluTanh::value(gate)) * up;
 }
 
 // Stores activation(gate) * up for the first `vectors`, given their products with the rows from
 // `halves_of`.
 template <int M, int R, typename Y>
 INLINE void store_gated(
-    Y y, Products<M, R> products, uint vectors, uint first, uint rows, uint activation, Team team) {
+    Y y, Products<M, R> products, uint vectors, uint first, uint rows, Gating gating, Team team) {
   EACH_PIECE(i, M, R / 2, team) {
     const Piece piece = piece_at<R / 2>(i, rows - first);
     if (piece.vector >= vectors || first + piece.row >= rows) continue;
     const real gate = products_at(products, piece), up = products_at(products, piece, R / 2);
     store_piece(y + (int64_t(piece.vector) * rows + first + piece.row), piece,
-                activated(gate, activation) * up);
+                gate_times_up(gate, up, gating));
   }
 }

@@ -63,12 +63,12 @@ INLINE void store_values(Results row, uint column, uint width, P p) {
       })
 }
 
-// Rows from `first` on. From `end` on the last repeats, and the caller drops that.
+// Every `step`-th row from `first` on. From `end` on the last repeats, and the caller drops that.
 template <typename F>
 INLINE PackedRows<F, PACKED_ROWS> rows_from(
-    PackedMatrices<F> w, WeightLayout layout, int64_t expert, uint first, uint end) {
+    PackedMatrices<F> w, WeightLayout layout, int64_t expert, uint first, uint end, uint step = 1) {
   PackedRows<F, PACKED_ROWS> rows = rows_at<PACKED_ROWS>(w, layout, expert, first);
-  IN_TILE(r, PACKED_ROWS) rows.steps[r] = min(uint(r), end - 1 - first);
+  IN_TILE(r, PACKED_ROWS) rows.steps[r] = min(uint(r) * step, end - 1 - first);
   return rows;
 }
 

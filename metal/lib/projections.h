@@ -136,7 +136,7 @@ INLINE void project_gated(Matrices gate,
     Partial<M, R> sums = no_sums<M, R>();
     add_products(sums, rows, x + token * p.x.stride, p.x.count - token, norm_weight, p.x, team);
     store_gated(y + int64_t(token) * p.rows, finished(sums, p.x, team, scratch), p.x.count - token,
-                first, p.rows, p.activation, team);
+                first, p.rows, p.gating, team);
   }
 }
 
@@ -157,8 +157,9 @@ INLINE void project_gated_tiled(Matrices gate,
 
   for (uint at = team.tid; at < p.x.count * HALF; at += STRIP_THREADS) {
     const uint token = at / HALF, r = at % HALF;
-    const float value = first_of(activated(splat(product_at<G>(scratch, token, r)), p.activation)) *
-        product_at<G>(scratch, token, HALF + r);
+    const real gate = splat(product_at<G>(scratch, token, r));
+    const real up = splat(product_at<G>(scratch, token, HALF + r));
+    const float value = first_of(gate_times_up(gate, up, p.gating));
     if (first + r < end) store_one(y + uint64_t(token) * p.rows + first + r, value);
   }
 }

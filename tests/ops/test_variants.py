@@ -76,6 +76,8 @@ def test_every_variant_runs(family, device):
     expected = [v for v in family.variants if is_used_on(device, v)]
     # No entry's op calls this one. It has no vector access, and test_sample.py runs it.
     expected = [v for v in expected if v.kernel.name != "append_token"]
+    # An entry's weights lie by rows. test_moe.py runs these, in both forms.
+    expected = [v for v in expected if not v.kernel.name.endswith("_by_columns")]
     wanted = {
         (v.name, form) for v in expected for form in forms if form or not is_always_aligned(v)
     }

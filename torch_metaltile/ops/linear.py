@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._native import ops
 from . import product
-from .gate import gelu_mul, gelu_mul_reference, silu_mul, silu_mul_reference
+from .gate import clamped_silu_mul, clamped_silu_mul_reference, gelu_mul, gelu_mul_reference, silu_mul, silu_mul_reference
 from .norm import rms_norm_reference
 from .packed_format import Packed
 
@@ -24,7 +24,7 @@ MOST_TOKENS: int = torch.ops.metaltile_host.most_tokens()
 # With more tokens than this, the ops go through torch's matrix product on every device.
 MOST_ROWS: int = torch.ops.metaltile_host.most_rows()
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_silu"]
 
 
 def format_of(weight: Tensor | Packed) -> tuple[object, ...] | None:
@@ -122,13 +122,16 @@ def gated_linear(
     *,
     weight_offset: float = 0.0,
     activation: Activation = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
 ) -> Tensor:
     """`activation(h @ gate_weight.T) * (h @ up_weight.T)`, in one launch for up to 8 tokens.
 
-    `h` is `x`, or with a `norm_weight` its `rms_norm`.
+    `h` is `x`, or with a `norm_weight` its `rms_norm`. `"clamped_silu"` combines the two products
+    as `clamped_silu_mul` does, with `alpha` and `limit`, which the other activations ignore.
     """
     if format_of(gate_weight) != format_of(up_weight):
-        if activation not in ("silu", "gelu", "gelu_tanh"):
+        if activation not in ("silu", "gelu", "gelu_tanh", "clamped_silu"):
             raise RuntimeError(f"gated_linear: there is no activation called {activation!r}")
         gate, up = multi_linear(
             x, [gate_weight, up_weight], None, norm_weight, eps, weight_offset=weight_offset
@@ -137,11 +140,13 @@ def gated_linear(
             raise RuntimeError("gated_linear: up_weight must have the shape of gate_weight")
         if activation == "silu":
             return silu_mul(gate, up)
+        if activation == "clamped_silu":
+            return clamped_silu_mul(gate, up, alpha, limit)
         return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh")
     if isinstance(gate_weight, Packed) and isinstance(up_weight, Packed):
         fields = _fields([gate_weight, up_weight])
         return ops().packed_gated_linear(
-            x, *fields, norm_weight, eps, weight_offset=weight_offset, activation=activation
+            x, *fields, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit
         )
     return ops().gated_linear(
         x,
@@ -150,7 +155,7 @@ def gated_linear(
         norm_weight,
         eps,
         weight_offset=weight_offset,
-        activation=activation,
+        activation=activation, alpha=alpha, limit=limit,
     )
 
 
@@ -158,7 +163,9 @@ def normed_reference(x: Tensor, weight: Tensor | None, eps: float, offset: float
     return x if weight is None else rms_norm_reference(x, weight, eps, weight_offset=offset)
 
 
-def gated_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def gated_reference(gate: Tensor, up: Tensor, activation: Activation, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    if activation == "clamped_silu":
+        return clamped_silu_mul_reference(gate, up, alpha, limit)
     if activation == "silu":
         return silu_mul_reference(gate, up)
     return gelu_mul_reference(gate, up, "none" if activation == "gelu" else "tanh")
@@ -193,6 +200,8 @@ def gated_linear_reference(
     *,
     weight_offset: float = 0.0,
     activation: Activation = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
 ) -> Tensor:
     h = normed_reference(x, norm_weight, eps, weight_offset)
-    return gated_reference(product(h, gate_weight), product(h, up_weight), activation)
+    return gated_reference(product(h, gate_weight), product(h, up_weight), activation, alpha, limit)

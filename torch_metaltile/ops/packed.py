@@ -126,6 +126,8 @@ def packed_gated_linear(
     *,
     weight_offset: float = 0.0,
     activation: Activation = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
 ) -> Tensor:
     """`gated_linear` with a packed gate and then up, of one group size and dtype of scales.
 
@@ -142,7 +144,7 @@ def packed_gated_linear(
         norm_weight,
         eps,
         weight_offset=weight_offset,
-        activation=activation,
+        activation=activation, alpha=alpha, limit=limit,
     )
 
 
@@ -160,6 +162,10 @@ def packed_moe_gate_up(
     *,
     weight_offset: float = 0.0,
     activation: Activation = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: Tensor | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
     """`moe_gate_up` with packed experts.
 
@@ -178,7 +184,7 @@ def packed_moe_gate_up(
         norm_weight,
         eps,
         weight_offset=weight_offset,
-        activation=activation,
+        activation=activation, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved,
     )
 
 
@@ -199,6 +205,8 @@ def packed_moe_down(
     shared_offsets: Tensor | None = None,
     shared_factor: Tensor | None = None,
     shared_gate: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """`moe_down` with packed experts, and gradients as in `packed_moe_gate_up`.
 
@@ -221,6 +229,7 @@ def packed_moe_down(
         shared_offsets,
         shared_factor,
         shared_gate,
+        bias=bias,
     )
 
 
@@ -404,10 +413,12 @@ def packed_gated_linear_reference(
     *,
     weight_offset: float = 0.0,
     activation: Activation = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
 ) -> Tensor:
     gate, up = _matrices(x.dtype, codes, scales, offsets, bits, kind, factors)
     return gated_linear_reference(
-        x, gate, up, norm_weight, eps, weight_offset=weight_offset, activation=activation
+        x, gate, up, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit
     )
 
 
@@ -425,10 +436,14 @@ def packed_moe_gate_up_reference(
     *,
     weight_offset: float = 0.0,
     activation: Activation = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: Tensor | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
     gate_up = _dense(x.dtype, codes, scales, offsets, bits, kind, factor)
     return moe_gate_up_reference(
-        x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation
+        x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved
     )
 
 
@@ -449,6 +464,8 @@ def packed_moe_down_reference(
     shared_offsets: Tensor | None = None,
     shared_factor: Tensor | None = None,
     shared_gate: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
 ) -> Tensor:
     down = _dense(hidden.dtype, codes, scales, offsets, bits, kind, factor)
     shared_down = None
@@ -457,7 +474,7 @@ def packed_moe_down_reference(
             hidden.dtype, shared_codes, shared_scales, shared_offsets, bits, kind, shared_factor
         )
     return moe_down_reference(
-        hidden, down, ids, weights, residual, shared_hidden, shared_down, shared_gate
+        hidden, down, ids, weights, residual, shared_hidden, shared_down, shared_gate, bias=bias
     )
 
 

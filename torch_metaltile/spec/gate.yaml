@@ -52,3 +52,18 @@ gelu_mul:
   workloads:
     - {label: gemma3-1b-512, dims: {N: 512, H: 6912}, only: cpu, dtypes: [bfloat16]}
     - {label: gemma3-1b-8k, dims: {N: 8192, H: 6912}, only: gpu, dtypes: floats}
+
+clamped_silu_mul:
+  like: silu_mul
+  params:
+    alpha: {default: 1.702, tries: [1.0]}
+    limit: {default: 7.0, tries: [0.5]}
+  rules:
+    - {holds: alpha > 0, broken_by: {alpha: 0.0}}
+    - {holds: limit > 0, broken_by: {limit: -1.0}}
+  reference: clamped_silu_mul_reference
+  tolerance: {terms: clamped_silu_mul_terms}
+  flops: 10 * N * H
+  workloads:
+    - {label: gpt-oss-512, dims: {N: 2048, H: 2880}, only: cpu, dtypes: [bfloat16]}
+    - {label: gpt-oss-train-8k, dims: {N: 32768, H: 2880}, only: gpu, dtypes: [bfloat16], backward: true}

@@ -81,7 +81,9 @@ gated_linear:
     up_weight: {shape: [O, H], dtype: T, values: [-0.1, 0.1]}
     norm_weight: {}
   params:
-    activation: {default: silu, choices: [silu, gelu, gelu_tanh]}
+    activation: {default: silu, choices: [silu, gelu, gelu_tanh, clamped_silu]}
+    alpha: {default: 1.702, tries: [1.0]}
+    limit: {default: 7.0, tries: [0.5]}
   outputs:
     y: {count: null}
   reference: gated_linear_reference

@@ -27,15 +27,23 @@ moe_route:
   independent: N
   inputs:
     logits: {shape: [N, E], dtype: T}
+    choice_bias: {shape: [E], dtype: float32, values: [-0.1, 0.1], optional: true, gradient: false}
+    expert_scales: {shape: [E], dtype: T, values: [0.5, 2], optional: true}
   params:
     k: {default: 8, required: true, tries: [1, 2, 11, 40]}
     renormalize: {default: true, choices: [true, false]}
+    scoring: {default: softmax, choices: [softmax, sigmoid]}
+    groups: {default: 1, tries: [4]}
+    top_groups: {default: 1, tries: [2]}
+    scale: {default: 1.0, tries: [2.5]}
   outputs:
     weights: {shape: [N, k], dtype: T}
     ids: {shape: [N, k], dtype: int64}
   rules:
     - {holds: k >= 1, broken_by: {k: 0}}
     - {holds: k <= E, broken_by: {k: 1000}}
+    - {holds: top_groups >= 1 and top_groups <= groups and groups <= 32, broken_by: {groups: 1, top_groups: 2}}
+    - {holds: groups == 1 or (E % groups == 0 and E >= 2 * groups and E // groups * top_groups >= k), broken_by: {groups: 7}}
   reference: moe_route_reference
   tolerance: {kind: like_eager}
   bytes: logits + weights + ids
@@ -43,6 +51,7 @@ moe_route:
   workloads:
     - {label: moe-decode, dims: {N: 1, E: 128}, dtypes: [bfloat16]}
     - {label: qwen3-next-decode, dims: {N: 1, E: 512}, dtypes: [bfloat16], params: {k: 10}}
+    - {label: glm4-moe-decode, dims: {N: 1, E: 160}, dtypes: [float32], params: {scoring: sigmoid, scale: 2.5}, present: [choice_bias]}
 
 moe_gate_up:
   dims:
@@ -57,10 +66,14 @@ moe_gate_up:
     gate_up: {shape: [E, 2 * F, H], dtype: T, values: [-0.1, 0.1]}
     ids: {shape: [N, K], dtype: I, dtypes: [int64, int32], values: [0, E]}
     norm_weight: {shape: [H], dtype: W, optional: true, values: [0.25, 2]}
+    bias: {shape: [E, 2 * F], dtype: T, optional: true}
   params:
+    interleaved: {default: false, choices: [false, true]}
     eps: {default: 1.0e-6, tries: [0.01]}
     weight_offset: {default: 0.0, tries: [1.0]}
-    activation: {default: silu, choices: [silu, gelu, gelu_tanh]}
+    activation: {default: silu, choices: [silu, gelu, gelu_tanh, clamped_silu]}
+    alpha: {default: 1.702, tries: [1.0]}
+    limit: {default: 7.0, tries: [0.5]}
   outputs:
     y: {shape: [N, K, F], dtype: T}
   rules:
@@ -69,7 +82,7 @@ moe_gate_up:
   reference: moe_gate_up_reference
   tolerance: {kind: like_eager}
   helpers: [moe_products, moe_products_backward]
-  autocast: [x, gate_up]
+  autocast: [x, gate_up, bias]
   bytes: x + gate_up // E * N * K + y
   flops: 4 * N * K * F * H
   workloads:
@@ -93,6 +106,7 @@ moe_down:
     shared_hidden: {shape: [N, G], dtype: T, optional: true}
     shared_down: {shape: [H, G], dtype: T, optional: true, values: [-0.1, 0.1]}
     shared_gate: {shape: [N, 1], dtype: T, optional: true}
+    bias: {shape: [E, H], dtype: T, optional: true}
   outputs:
     y: {shape: [N, H], dtype: "promote(T, R) if residual else T"}
   rules:
@@ -102,7 +116,7 @@ moe_down:
   reference: moe_down_reference
   tolerance: {kind: like_eager}
   helpers: [moe_products, moe_products_backward, scale_backward]
-  autocast: [hidden, down, shared_hidden, shared_down]
+  autocast: [hidden, down, shared_hidden, shared_down, bias]
   bytes: hidden + down // E * N * K + residual + shared_down + y
   flops: 2 * N * H * (K * F + G * shared_down)
   workloads:

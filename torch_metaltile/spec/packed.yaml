@@ -163,7 +163,9 @@ packed_gated_linear:
     factors: {count: 2}
     norm_weight: {}
   params:
-    activation: {default: silu, choices: [silu, gelu, gelu_tanh]}
+    activation: {default: silu, choices: [silu, gelu, gelu_tanh, clamped_silu]}
+    alpha: {default: 1.702, tries: [1.0]}
+    limit: {default: 7.0, tries: [0.5]}
   outputs:
     y: {count: null}
   reference: packed_gated_linear_reference
@@ -190,6 +192,10 @@ packed_moe_gate_up:
     offsets: {shape: [E, 2 * O, H // G], count: null}
     factor: {<<: *factor, shape: [E]}
     norm_weight: {}
+    bias: {shape: [E, 2 * O], dtype: T, optional: true}
+  params:
+    interleaved: {default: false, choices: [false, true]}
+  autocast: [x, bias]
   outputs:
     y: {shape: [N, K, O]}
   reference: packed_moe_gate_up_reference
@@ -211,7 +217,6 @@ packed_moe_down:
     G: {}
   inputs:
     x: null
-    bias: null
     hidden: {shape: [N, K, H], dtype: T}
     ids: *ids
     weights: {shape: [N, K], dtype: T, values: [0, 1]}
@@ -226,10 +231,11 @@ packed_moe_down:
     shared_offsets: {<<: *offsets, shape: [O, F // G], when: shared_hidden and kind == 'affine'}
     shared_factor: {<<: *factor, when: shared_hidden and factor}
     shared_gate: {shape: [N, 1], dtype: T, optional: true}
+    bias: {shape: [E, O]}
   rules: [*widths, *tables, *groups, {holds: shared_hidden or not shared_gate, broken_by: {shared_hidden: false}}]
   reference: packed_moe_down_reference
   helpers: [packed_moe_products, packed_moe_products_backward]
-  autocast: [hidden, shared_hidden]
+  autocast: [hidden, shared_hidden, bias]
   bytes: hidden + (codes + scales + offsets) // E * N * K + residual + shared_codes + y
   flops: 2 * N * O * (K * H + F * shared_hidden)
   workloads:

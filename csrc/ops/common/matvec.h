@@ -106,8 +106,15 @@ inline Types types_of(const Weight& weight, const Tensor& x, const Tensor& norm_
   return {weight.packing(), kind(x), kind(norm_weight), kind(residual), scalar_kind(y)};
 }
 
-inline uint32_t activation_of(const Call& call, std::string_view activation) {
-  return call.option("activation", activation, {"silu", "gelu", "gelu_tanh"});
+// An activation in a schema, and in the function behind it.
+constexpr const char* GATING_SCHEMA = ", str activation='silu', float alpha=1.702, float limit=7.";
+#define GATING_PARAMETERS std::string_view activation, double alpha, double limit
+
+inline Gating gating_of(const Call& call, GATING_PARAMETERS) {
+  call.positive("alpha", alpha);
+  call.positive("limit", limit);
+  return {call.option("activation", activation, {"silu", "gelu", "gelu_tanh", "clamped_silu"}),
+          {float(alpha), float(limit)}};
 }
 
 inline const char* gelu_form(uint32_t activation) {
@@ -115,7 +122,12 @@ inline const char* gelu_form(uint32_t activation) {
 }
 
 // activation(gate) * up from torch's ops, which can be differentiated any number of times.
-inline Tensor composed_gate(uint32_t activation, const Tensor& gate, const Tensor& up) {
+inline Tensor composed_gate(const Gating& gating, const Tensor& gate, const Tensor& up) {
+  const auto [activation, clamp] = gating;
+  if (activation == ACTIVATION_CLAMPED_SILU) {
+    const Tensor g = gate.clamp({}, clamp.limit);
+    return up.clamp(-clamp.limit, clamp.limit).add(1).mul(g.mul(g.mul(clamp.alpha).sigmoid()));
+  }
   return (activation == ACTIVATION_SILU ? at::silu(gate) : at::gelu(gate, gelu_form(activation)))
       .mul(up);
 }

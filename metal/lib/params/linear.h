@@ -1,4 +1,5 @@
 #pragma once
+#include "params/gate.h"
 #include "params/norm.h"
 #include "params/weights.h"
 
@@ -22,7 +23,12 @@
 // The tokens of one matrix tile.
 #define GROUP_TOKENS 8
 
-enum Activation { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH };
+enum Activation { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SILU };
+
+struct Gating {
+  uint32_t activation;
+  Clamp clamp;
+};
 
 // The vectors that a matrix multiplies, and the norm that they go through first.
 struct Vectors {
@@ -66,7 +72,7 @@ struct GatedLinearParams {
   WeightLayout up;
   Types types;
   uint32_t rows;
-  uint32_t activation;
+  Gating gating;
   uint32_t block_rows;
   uint32_t unused;
 };

@@ -2,6 +2,9 @@
 #pragma once
 #include "params/linear.h"
 
+// The outputs that a team takes of a matrix that is stored by columns, on a CPU and on a GPU.
+#define COLUMN_OUTPUTS(simd_width) ((simd_width) == 1 ? 128 : 32)
+
 // The strides of a tensor [tokens, k] or [tokens, k, width].
 struct ChoiceStrides {
   int64_t token;
@@ -23,11 +26,22 @@ struct CombineParams {
   Choices choices;
 };
 
+// A group of experts is a bit of a word.
+#define MOST_GROUPS 32
+
 struct RouteParams {
   Rows rows; // one for each token
   Operand logits;
+  RowScalar bias;   // one for each expert, as are the scales
+  RowScalar scales;
   uint32_t choices; // k
   uint32_t renormalise;
+  uint32_t by_logit; // whether the choice follows the logits alone, under a softmax
+  uint32_t sigmoid;
+  uint32_t groups;
+  uint32_t top_groups;
+  float scale;
+  uint32_t unused;
 };
 
 struct Experts {
@@ -44,7 +58,10 @@ struct GateUpParams {
   Experts experts;
   Types types;
   uint32_t choices; // k
-  uint32_t activation;
+  Gating gating;
+  Operand bias;
+  uint32_t step;      // from one row of gate to the next: 2 if those of up lie between them
+  uint32_t up_offset; // from a row of gate to that of up
 };
 
 struct DownParams {
@@ -57,6 +74,7 @@ struct DownParams {
   Operand shared_hidden;
   WeightLayout shared_down;
   Operand residual;
+  Operand bias;
   Types types;
   uint32_t shared_width; // 0 without a shared expert
   uint32_t shared_is_gated;
