@@ -17,25 +17,22 @@ INLINE bool counts(int64_t target, Classes classes) {
 template <bool Plain>
 INLINE Objective known_to_be(Objective o) {
   if (!Plain) return o;
-  o.changes_logits = o.has_bias = o.capped = o.log_probs = 0;
+  o.changes_logits = o.capped = o.log_probs = 0;
   o.smoothing = o.z_loss = 0.0f;
   return o;
 }
 
-// The scores, before their factor.
-template <typename P, typename T>
-INLINE P unscaled(P x, device const T* bias, Slot<P> s, Objective o) {
-  if (o.has_bias) x = x + load(bias, s);
-  if (o.capped) {
-    EACH(i, P::reals) x.v[i] = maths::tanh(x.v[i] * o.cap_scale);
-  }
-  return x;
+// A score, before its factor.
+INLINE real unscaled(real x, Objective o) {
+  return o.capped ? maths::tanh(x * o.cap_scale) : x;
 }
 
-template <typename T>
-INLINE float score_at(device const T* logit, device const T* bias, Objective o) {
-  const real x = splat(load_one(logit) + load_one(bias, o.has_bias));
-  return first_of(o.capped ? maths::tanh(x * o.cap_scale) : x) * o.factor;
+template <typename P>
+INLINE P each_unscaled(P x, Objective o) {
+  if (o.capped) {
+    EACH(i, P::reals) x.v[i] = unscaled(x.v[i], o);
+  }
+  return x;
 }
 
 // top - z, kept finite so that a weight of zero cancels it.
@@ -103,13 +100,12 @@ INLINE void add_scores(
 template <bool Plain, typename T, typename I>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void row_losses(
     device const T* logits [[buffer(0)]],
-    device const T* bias [[buffer(1)]],
-    device const float* class_weights [[buffer(2)]],
-    device const I* targets [[buffer(3)]],
-    device float* losses [[buffer(4)]],
-    device float* entropies [[buffer(5)]],
-    device float* statistics [[buffer(6)]],
-    constant RowLossesParams& p [[buffer(7)]],
+    device const float* class_weights [[buffer(1)]],
+    device const I* targets [[buffer(2)]],
+    device float* losses [[buffer(3)]],
+    device float* entropies [[buffer(4)]],
+    device float* statistics [[buffer(5)]],
+    constant RowLossesParams& p [[buffer(6)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef Unrolled<PackOf<T>, LOSS_ELEMENTS / (Plain ? 1 : 2)> P;
@@ -117,15 +113,12 @@ template <bool Plain, typename T, typename I>
   const Objective o = known_to_be<Plain>(p.objective);
   const Team team = summing(team_of(p.rows, group, tid));
   logits += start(team, p.logits);
-  bias += p.first_column;
 
   // Each thread keeps its largest score so far, and rescales its sums when that changes.
   Sums own = {splat(LOWEST), splat(0.0f), splat(0.0f), splat(0.0f)};
   EACH_MASKED_SLOT(s, team, P) {
     P z = load(logits, s);
-    if (o.changes_logits) {
-      EACH_ACCESS(k, s, P) set_part(z, k, unscaled(part(z, k), bias, part(s, k), o) * o.factor);
-    }
+    if (o.changes_logits) z = each_unscaled(z, o) * o.factor;
     add_scores(own, padded(z, s, -INFINITY), class_weights + p.first_column, s, o);
   }
   device float* known = statistics + team.row * ROW_STATISTICS;
@@ -148,7 +141,7 @@ template <bool Plain, typename T, typename I>
   const int64_t target = targets[team.row], column = target - p.first_column;
   const bool counted = counts(target, o.classes);
   if (counted && column >= 0 && column < int64_t(team.width)) {
-    known[CHOSEN] = score_at(logits + column, bias + column, o);
+    known[CHOSEN] = first_of(unscaled(splat(load_one(logits + column)), o)) * o.factor;
   } else if (!resumes) {
     known[CHOSEN] = 0.0f;
   }
@@ -242,11 +235,10 @@ template <bool Plain, typename T, typename I>
     device T* d_logits [[buffer(1)]],
     device const float* d_loss [[buffer(2)]],
     device const float* d_second [[buffer(3)]],
-    device const T* bias [[buffer(4)]],
-    device const float* class_weights [[buffer(5)]],
-    device const I* targets [[buffer(6)]],
-    device const float* statistics [[buffer(7)]],
-    constant LossBackwardParams& p [[buffer(8)]],
+    device const float* class_weights [[buffer(4)]],
+    device const I* targets [[buffer(5)]],
+    device const float* statistics [[buffer(6)]],
+    constant LossBackwardParams& p [[buffer(7)]],
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   typedef PackOf<T> One;
@@ -278,7 +270,7 @@ template <bool Plain, typename T, typename I>
     EACH_ACCESS(k, s, P) {
       const Slot<One> at = part(s, k);
       One x = part(all, k), z = x, softmax;
-      if (o.changes_logits) x = unscaled(x, bias + first, at, o), z = x * o.factor;
+      if (o.changes_logits) x = each_unscaled(x, o), z = x * o.factor;
       EACH(i, One::reals) softmax.v[i] = power_of_two((z.v[i] - top) * LOG2_E - log2_sum);
       One gradient = (softmax - one_at(column, at)) * own;
       if (more_terms) {

@@ -49,8 +49,7 @@ struct Targets {
             z_loss);
     const double factor = softcap.value_or(1) / temperature.value_or(1);
     objective = {.classes = {0, ignore_index},
-                 .changes_logits = this->bias.defined() || softcap || factor != 1,
-                 .has_bias = this->bias.defined(),
+                 .changes_logits = softcap || factor != 1,
                  .capped = softcap.has_value(),
                  .cap_scale = float(1 / softcap.value_or(1)),
                  .factor = float(factor),
@@ -63,7 +62,6 @@ struct Targets {
             target.numel());
     objective.classes.count = classes.expect_int();
     flat = contiguous(target).view(-1);
-    if (objective.has_bias) this->bias = contiguous(*bias);
     if (objective.weighted) {
       this->class_weight = class_weight->scalar_type() == at::kFloat
           ? contiguous(*class_weight)
@@ -77,11 +75,10 @@ struct Targets {
     return variant(kernel, {plain ? "true" : "false", logits.scalar_type(), flat.scalar_type()});
   }
 
-  // Adds the buffers that have a number for each class, which are read from `first_column` on.
-  void bind_columns(Launch& launch, int64_t first_column) const {
-    launch.other_rows(bias);
+  // Adds the class weights, which are read from `first_column` on.
+  void bind_class_weights(Launch& launch, int64_t first_column) const {
     launch.other_rows(class_weight);
-    if (objective.has_bias || objective.weighted) launch.starts_at(first_column);
+    if (objective.weighted) launch.starts_at(first_column);
   }
 
   Tensor given, flat, bias, class_weight;
@@ -160,7 +157,7 @@ void row_losses(const Tensor& logits, const Targets& targets, const ByRow& resul
   const auto part = [&](const Tensor& all) { return all.narrow(0, first, launch.grid().count); };
   RowLossesParams params{launch.grid(), launch.rows(logits), targets.objective, first_column};
   if (targets.how != NONE) params.objective.z_loss = 0; // the total has it
-  targets.bind_columns(launch, first_column);
+  targets.bind_class_weights(launch, first_column);
   launch.elements(part(targets.flat)).elements(part(results.losses.view(-1)));
   launch.elements(params.objective.log_probs ? part(results.entropies.view(-1)) : Tensor());
   launch.elements(part(results.statistics)).run(params);
@@ -204,12 +201,13 @@ void logit_gradients(const Tensor& logits, const Tensor& d_logits, const Targets
                                   .d_second = launch.element_rows(incoming.scales[1]),
                                   .objective = targets.objective,
                                   .first_column = first_column};
-  targets.bind_columns(launch, first_column);
+  targets.bind_class_weights(launch, first_column);
   launch.elements(targets.flat).elements(contiguous(incoming.statistics)).run(params);
 }
 
 Results cross_entropy_forward(const Tensor& logits, const Tensor& target, OPTION_PARAMETERS) {
   Call call("cross_entropy");
+  REQUIRE(call, !bias, "logits take no bias");
   check_logits(call, logits, target);
   const Targets targets(call, target, logits.sym_size(-1), logits.scalar_type(), OPTION_ARGUMENTS);
   return reduce(call, targets, [&](const ByRow& rows) { row_losses(logits, targets, rows, 0, 0); });
@@ -227,10 +225,10 @@ Tensor cross_entropy_backward(const Tensor& scale, const OptionalTensor& second,
   return d_logits;
 }
 
-// rows weights^T, at the start of a flat buffer.
-Tensor logits_in(const Tensor& buffer, const Tensor& rows, const Tensor& weights) {
+// rows weights^T + bias, at the start of a flat buffer. The weights are those from class `first` on.
+Tensor logits_in(const Tensor& buffer, const Tensor& rows, const Tensor& weights, const Tensor& bias, int64_t first) {
   const Tensor logits = buffer.narrow(0, 0, rows.size(0) * weights.size(0));
-  return multiply(logits.view({rows.size(0), -1}), rows, weights.t());
+  return multiply(logits.view({rows.size(0), -1}), rows, weights.t(), bias.defined() ? bias.narrow(0, first, weights.size(0)) : bias);
 }
 
 // A dense weight goes in slices of tokens, each with all of its logits. A packed one goes in slices
@@ -253,7 +251,7 @@ Results linear_losses(Call& call, const Tensor& hidden, const Weight& weight, co
     for (int64_t first = 0; first < vocabulary; first += step) {
       const Tensor some = weight.rows(first, step, dtype);
       for (int64_t token = 0; token < tokens; token += batch) {
-        const Tensor logits = logits_in(buffer, rows.slice(0, token, token + batch), some);
+        const Tensor logits = logits_in(buffer, rows.slice(0, token, token + batch), some, targets.bias, first);
         row_losses(logits, targets, results, token, first);
       }
     }
@@ -300,7 +298,7 @@ Gradients linear_gradients(Call& call, const Incoming& incoming, const Tensor& h
   const Tensor buffer = call.empty({tokens * step}, dtype);
   const Tensor share = for_hidden ? call.empty({batch, weight.size(1)}, dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
-    const Tensor some = weight.rows(first, step, dtype), logits = logits_in(buffer, rows, some);
+    const Tensor some = weight.rows(first, step, dtype), logits = logits_in(buffer, rows, some, targets.bias, first);
     logit_gradients(Tensor(), logits, targets, incoming, first);
     if (for_weight) multiply(d_weight.slice(0, first, first + step), logits.t(), rows);
     if (for_bias) {

@@ -89,6 +89,18 @@ const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b) 
   return product;
 }
 
+const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b, const Tensor& bias) {
+  if (!bias.defined()) return multiply(product, a, b);
+  // A whole matrix is added to, since torch's linear on MPS has lost its bias.
+  copy_into(product, bias);
+  const int64_t step = product.is_mps() ? MOST_TERMS_ON_MPS : a.size(1);
+  for (int64_t i = 0; i < a.size(1); i += step) {
+    Recording::add("aten::addmm_", product.device());
+    product.addmm_(a.slice(1, i, i + step), b.slice(0, i, i + step));
+  }
+  return product;
+}
+
 Tensor torch_linear(bool differentiable, const Tensor& x, const Tensor& weight,
                     const Tensor& bias) {
   Recording::add("aten::linear", x.device());

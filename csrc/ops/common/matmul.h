@@ -10,6 +10,9 @@ bool is_slow_on_cpu(ScalarType dtype);
 // Writes a b into `product`, and returns that.
 const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b);
 
+// Writes a b + bias into `product`, rounded once as in torch's linear, and returns that.
+const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b, const Tensor& bias);
+
 // x weight^T + bias, contiguous. With `differentiable`, autograd can follow it.
 Tensor torch_linear(bool differentiable, const Tensor& x, const Tensor& weight,
                     const Tensor& bias = {});

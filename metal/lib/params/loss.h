@@ -10,12 +10,10 @@ struct Classes {
   int64_t ignore_index;
 };
 
-// A logit x, with its bias, becomes the score z = factor * x or, capped, factor * tanh(cap_scale *
-// x).
+// A logit x becomes the score z = factor * x or, capped, factor * tanh(cap_scale * x).
 struct Objective {
   Classes classes;
   uint32_t changes_logits; // whether z is anything but the logit
-  uint32_t has_bias;
   uint32_t capped;
   float cap_scale;
   float factor;
@@ -23,7 +21,6 @@ struct Objective {
   float smoothing;
   float z_loss;
   uint32_t log_probs; // whether the results are log-probabilities and entropies, and not losses
-  uint32_t unused;
 };
 
 // What is kept of each row, as floats, for later launches and the backward pass.
