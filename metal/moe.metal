@@ -127,8 +127,8 @@ INLINE real score_of(real logit, Scores<T> row, constant RouteParams& p) {
 
 // By score plus bias, the expert after `last` in the groups whose bits are set.
 template <typename T>
-INLINE Ranked<float>
-next_by_score(Ranked<float> last, uint groups, Scores<T> row, Team team, constant RouteParams& p) {
+INLINE Ranked<float> next_by_score(
+    Ranked<float> last, uint groups, Scores<T> row, Team team, constant RouteParams& p) {
   const uint group_size = uint(p.rows.width) / p.groups;
   Ranked<real> own = {splat(-INFINITY), splat(INFINITY)};
   for (uint i = 0; expert_at(i, team) < team.width; ++i) {
@@ -160,7 +160,8 @@ INLINE uint best_groups(Scores<T> row, Team team, constant RouteParams& p) {
   uint best = 0;
   for (uint g = 0; g < p.groups; ++g) {
     uint better = 0;
-    for (uint h = 0; h < p.groups; ++h) better += merits[h] > merits[g] || (merits[h] == merits[g] && h < g);
+    for (uint h = 0; h < p.groups; ++h)
+      better += merits[h] > merits[g] || (merits[h] == merits[g] && h < g);
     best |= uint(better < p.top_groups) << g;
   }
   return best;
@@ -175,10 +176,12 @@ INLINE void route_by_score(device const T* logits,
                            Team team,
                            constant RouteParams& p) {
   real tops = splat(LOWEST), own = splat(0.0f);
-  for (uint i = 0; expert_at(i, team) < team.width; ++i) tops = max(tops, logits_at(i, logits, team));
+  for (uint i = 0; expert_at(i, team) < team.width; ++i)
+    tops = max(tops, logits_at(i, logits, team));
   Scores<T> row = {logits, bias, across_lanes<Larger>(max_of(tops), team.size), 1.0f};
   for (uint i = 0; expert_at(i, team) < team.width; ++i) {
-    own += keep_before(score_of(logits_at(i, logits, team), row, p), expert_at(i, team), team.width, 0.0f);
+    own += keep_before(score_of(logits_at(i, logits, team), row, p), expert_at(i, team), team.width,
+                       0.0f);
   }
   const float all = across_lanes<Plus>(sum_of(own), team.size);
   row.factor = p.sigmoid ? 1.0f + all * 0.0f : 1.0f / all;
@@ -253,7 +256,8 @@ template <typename T, typename W, typename I>
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, TEAM_ROWS)];
-  experts_gate_up(gate_up, x, norm_weight, ids, y, Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid), scratch);
+  experts_gate_up(gate_up, x, norm_weight, ids, y, Floats{bias, p.types.x}, p,
+                  team_of(p.blocks, group, tid), scratch);
 }
 
 template <typename T, typename I, typename Y>
@@ -274,8 +278,8 @@ template <typename T, typename I, typename Y>
   threadgroup float scratch[MATVEC_SCRATCH(1, TEAM_ROWS)];
   const SharedExpert<device const T*, device const T*> shared = {shared_down, shared_hidden,
                                                                  shared_gate};
-  experts_down(down, hidden, ids, weights, shared, residual, y, Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid),
-               scratch);
+  experts_down(down, hidden, ids, weights, shared, residual, y, Floats{bias, p.types.x}, p,
+               team_of(p.blocks, group, tid), scratch);
 }
 
 // The same two, for matrices that are stored [experts, inputs, outputs].
@@ -291,8 +295,9 @@ template <typename T>
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, WeightColumns<T>::count)];
-  experts_gate_up(ByColumns<T>{gate_up}, Floats{x, p.types.x}, Floats{norm_weight, p.types.norm_weight},
-                  Ids{ids, p.experts.id_bytes}, y, Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid), scratch);
+  experts_gate_up(ByColumns<T>{gate_up}, Floats{x, p.types.x},
+                  Floats{norm_weight, p.types.norm_weight}, Ids{ids, p.experts.id_bytes}, y,
+                  Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid), scratch);
 }
 
 template <typename T>
@@ -311,10 +316,11 @@ template <typename T>
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float scratch[MATVEC_SCRATCH(1, WeightColumns<T>::count)];
-  const SharedExpert<ByColumns<T>, Floats> shared = {{shared_down}, {shared_hidden, p.types.x}, shared_gate};
-  experts_down(ByColumns<T>{down}, Floats{hidden, p.types.x}, Ids{ids, p.experts.id_bytes}, weights, shared,
-               Floats{residual, p.types.residual}, Results{y, p.types.y}, Floats{bias, p.types.x}, p,
-               team_of(p.blocks, group, tid), scratch);
+  const SharedExpert<ByColumns<T>, Floats> shared = {
+      {shared_down}, {shared_hidden, p.types.x}, shared_gate};
+  experts_down(ByColumns<T>{down}, Floats{hidden, p.types.x}, Ids{ids, p.experts.id_bytes}, weights,
+               shared, Floats{residual, p.types.residual}, Results{y, p.types.y},
+               Floats{bias, p.types.x}, p, team_of(p.blocks, group, tid), scratch);
 }
 
 // The three kernels below serve calls that need gradients. c is a choice, and e = ids[c].

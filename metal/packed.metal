@@ -223,8 +223,8 @@ template <typename F>
       {shared_hidden, p.types.x},
       shared_gate};
   experts_down(w, Floats{hidden, p.types.x}, Ids{ids, p.experts.id_bytes}, weights, shared,
-               Floats{residual, p.types.residual}, Results{y, p.types.y}, Floats{bias, p.types.x}, p,
-               team_of(p.blocks, group, tid), scratch);
+               Floats{residual, p.types.residual}, Results{y, p.types.y}, Floats{bias, p.types.x},
+               p, team_of(p.blocks, group, tid), scratch);
 }
 
 // The rarer formats take 1 or 4 tokens at a time, and no matrix tiles.

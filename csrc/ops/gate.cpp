@@ -39,7 +39,8 @@ Tensor gated(const char* op, const char* function, Names names, const Tensor& ga
   launch.run(GatedParams{.rows = launch.grid(),
                          .gate = launch.rows(gate),
                          .up = launch.rows(up),
-                         .y = launch.rows(y), .clamp = clamp});
+                         .y = launch.rows(y),
+                         .clamp = clamp});
   return y;
 }
 
@@ -61,12 +62,14 @@ Tensor clamped_silu_mul(const Tensor& gate, const Tensor& up, double alpha, doub
   const Call call("clamped_silu_mul");
   call.positive("alpha", alpha);
   call.positive("limit", limit);
-  return gated("clamped_silu_mul", "ClampedSilu", GATE_AND_UP, gate, up, out, {float(alpha), float(limit)});
+  return gated("clamped_silu_mul", "ClampedSilu", GATE_AND_UP, gate, up, out,
+               {float(alpha), float(limit)});
 }
 
 // Both gradients have the broadcast shape.
 std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                                          std::string_view function, bool for_gate, bool for_up, double alpha, double limit) {
+                                          std::string_view function, bool for_gate, bool for_up,
+                                          double alpha, double limit) {
   Call call("gated_backward");
   const Shape shape = checked_shape(call, GATE_AND_UP, gate, up);
   call.data("grad", grad, shape);
@@ -81,7 +84,8 @@ std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate
                                    .gate = launch.rows(gate),
                                    .up = launch.rows(up),
                                    .d_gate = launch.rows(d_gate),
-                                   .d_up = launch.rows(d_up), .clamp = {float(alpha), float(limit)}});
+                                   .d_up = launch.rows(d_up),
+                                   .clamp = {float(alpha), float(limit)}});
   }
   return {d_gate, d_up};
 }
@@ -89,11 +93,13 @@ std::tuple<Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& gate
 void gradient(Backward& b) {
   const auto [gate, up] = b.op() == "sigmoid_mul" ? B_AND_A : GATE_AND_UP;
   const bool clamped = b.op() == "clamped_silu_mul";
-  const char* function = clamped ? "ClampedSilu" : b.op() == "sigmoid_mul" ? "Sigmoid"
-      : b.op() == "silu_mul"                     ? "Silu"
-                             : gelu_function(b.op(), b["approximate"].toStringView());
-  const auto grads =
-      call_op("gated_backward", {b.grad(), b[gate], b[up], function, b.needs(gate), b.needs(up), clamped ? b["alpha"] : 0.0, clamped ? b["limit"] : 0.0});
+  const char* function = clamped ? "ClampedSilu"
+      : b.op() == "sigmoid_mul"  ? "Sigmoid"
+      : b.op() == "silu_mul"     ? "Silu"
+                                 : gelu_function(b.op(), b["approximate"].toStringView());
+  const auto grads = call_op("gated_backward",
+                             {b.grad(), b[gate], b[up], function, b.needs(gate), b.needs(up),
+                              clamped ? b["alpha"] : 0.0, clamped ? b["limit"] : 0.0});
   b.set(gate, grads[0]);
   b.set(up, grads[1]);
 }
@@ -107,7 +113,9 @@ DEFINE_OPS(ops) {
   ops.elementwise<T, T, std::string_view>("gelu_mul",
                                           "Tensor gate, Tensor up, str approximate='none'",
                                           gelu_mul, {{"gate", "up"}, gradient});
-  ops.elementwise<T, T, double, double>("clamped_silu_mul", "Tensor gate, Tensor up, float alpha=1.702, float limit=7.", clamped_silu_mul, {{"gate", "up"}, gradient});
+  ops.elementwise<T, T, double, double>("clamped_silu_mul",
+                                        "Tensor gate, Tensor up, float alpha=1.702, float limit=7.",
+                                        clamped_silu_mul, {{"gate", "up"}, gradient});
   ops.backward_op(
       "gated_backward(Tensor grad, Tensor gate, Tensor up, str function, bool for_gate,"
       " bool for_up, float alpha=0., float limit=0.) -> (Tensor d_gate, Tensor d_up)",

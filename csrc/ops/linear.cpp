@@ -221,8 +221,7 @@ std::vector<Tensor> multi_linear_of(Call& call, bool composed, const NormedInput
 }
 
 Tensor gated_linear_of(Call& call, bool composed, const NormedInput& input,
-                       const Weight& gate_weight, const Weight& up_weight,
-                       const Gating& gating) {
+                       const Weight& gate_weight, const Weight& up_weight, const Gating& gating) {
   input.check_matrix(call, "gate_weight", gate_weight);
   up_weight.check(call, "up_weight", gate_weight.shape(), input.x.scalar_type());
   if (composed || !(input.x.is_meta() || suits_kernel(input, gate_weight))) {
@@ -336,7 +335,8 @@ Tensor packed_gated_linear(const Tensor& x, LISTS_PARAMETERS, const OptionalTens
   const NormedInput input(call, x, norm_weight, eps, weight_offset);
   const Weights both = packed_weights(call, codes, scales, offsets, bits, kind, factors);
   REQUIRE(call, both.size() == 2, "codes must hold the gate's and up's, but holds ", both.size());
-  return gated_linear_of(call, Composed, input, both[0], both[1], gating_of(call, activation, alpha, limit));
+  return gated_linear_of(call, Composed, input, both[0], both[1],
+                         gating_of(call, activation, alpha, limit));
 }
 
 } // namespace
@@ -354,7 +354,8 @@ DEFINE_OPS(ops) {
   ops.inference_op(
       "multi_linear(Tensor x, Tensor[] weights, Tensor[]? biases=None, " + norm + ") -> Tensor[]",
       multi_linear<false>, multi_linear<true>);
-  ops.inference_op("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, " + norm + GATING_SCHEMA + ") -> Tensor",
+  ops.inference_op("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, " + norm +
+                       GATING_SCHEMA + ") -> Tensor",
                    gated_linear<false>, gated_linear<true>);
   ops.autocast("linear", {"residual"});
   ops.autocast("multi_linear", {"norm_weight"});
@@ -368,9 +369,9 @@ DEFINE_OPS(ops) {
   ops.inference_op(c10::str("packed_multi_linear(Tensor x, ", LISTS_SCHEMA,
                             "Tensor[]? biases=None, ", norm, ") -> Tensor[]"),
                    packed_multi_linear<false>, packed_multi_linear<true>);
-  ops.inference_op(c10::str("packed_gated_linear(Tensor x, ", LISTS_SCHEMA, norm,
-                            GATING_SCHEMA, ") -> Tensor"),
-                   packed_gated_linear<false>, packed_gated_linear<true>);
+  ops.inference_op(
+      c10::str("packed_gated_linear(Tensor x, ", LISTS_SCHEMA, norm, GATING_SCHEMA, ") -> Tensor"),
+      packed_gated_linear<false>, packed_gated_linear<true>);
   ops.autocast("packed_linear", with_packed({"residual"}));
   for (const char* name : {"packed_multi_linear", "packed_gated_linear"})
     ops.autocast(name, with_packed({"factors", "norm_weight"}));

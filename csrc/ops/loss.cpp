@@ -225,10 +225,13 @@ Tensor cross_entropy_backward(const Tensor& scale, const OptionalTensor& second,
   return d_logits;
 }
 
-// rows weights^T + bias, at the start of a flat buffer. The weights are those from class `first` on.
-Tensor logits_in(const Tensor& buffer, const Tensor& rows, const Tensor& weights, const Tensor& bias, int64_t first) {
+// rows weights^T + bias, at the start of a flat buffer. The weights are those from class `first`
+// on.
+Tensor logits_in(const Tensor& buffer, const Tensor& rows, const Tensor& weights,
+                 const Tensor& bias, int64_t first) {
   const Tensor logits = buffer.narrow(0, 0, rows.size(0) * weights.size(0));
-  return multiply(logits.view({rows.size(0), -1}), rows, weights.t(), bias.defined() ? bias.narrow(0, first, weights.size(0)) : bias);
+  return multiply(logits.view({rows.size(0), -1}), rows, weights.t(),
+                  bias.defined() ? bias.narrow(0, first, weights.size(0)) : bias);
 }
 
 // A dense weight goes in slices of tokens, each with all of its logits. A packed one goes in slices
@@ -251,7 +254,8 @@ Results linear_losses(Call& call, const Tensor& hidden, const Weight& weight, co
     for (int64_t first = 0; first < vocabulary; first += step) {
       const Tensor some = weight.rows(first, step, dtype);
       for (int64_t token = 0; token < tokens; token += batch) {
-        const Tensor logits = logits_in(buffer, rows.slice(0, token, token + batch), some, targets.bias, first);
+        const Tensor logits =
+            logits_in(buffer, rows.slice(0, token, token + batch), some, targets.bias, first);
         row_losses(logits, targets, results, token, first);
       }
     }
@@ -298,7 +302,8 @@ Gradients linear_gradients(Call& call, const Incoming& incoming, const Tensor& h
   const Tensor buffer = call.empty({tokens * step}, dtype);
   const Tensor share = for_hidden ? call.empty({batch, weight.size(1)}, dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
-    const Tensor some = weight.rows(first, step, dtype), logits = logits_in(buffer, rows, some, targets.bias, first);
+    const Tensor some = weight.rows(first, step, dtype),
+                 logits = logits_in(buffer, rows, some, targets.bias, first);
     logit_gradients(Tensor(), logits, targets, incoming, first);
     if (for_weight) multiply(d_weight.slice(0, first, first + step), logits.t(), rows);
     if (for_bias) {

@@ -51,7 +51,10 @@ void combine_gradient(Backward& b) {
 }
 
 template <bool Composed>
-std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renormalize, std::string_view scoring, const OptionalTensor& choice_bias, int64_t groups, int64_t top_groups, double scale, const OptionalTensor& expert_scales) {
+std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renormalize,
+                                     std::string_view scoring, const OptionalTensor& choice_bias,
+                                     int64_t groups, int64_t top_groups, double scale,
+                                     const OptionalTensor& expert_scales) {
   Call call("moe_route");
   call.data("logits", logits);
   call.dims("logits", logits, 2, "[tokens, experts]");
@@ -63,18 +66,28 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   const bool sigmoid = call.option("scoring", scoring, {"softmax", "sigmoid"});
   call.data("choice_bias", bias, {experts});
   call.data("expert_scales", scales, {experts});
-  REQUIRE(call, top_groups >= 1 && top_groups <= groups && groups <= MOST_GROUPS, "groups must be from 1 to ",
-          MOST_GROUPS, " and top_groups from 1 to groups, but they are ", groups, " and ", top_groups);
-  REQUIRE(call, groups == 1 || (experts % groups == 0 && experts >= 2 * groups && experts / groups * top_groups >= k),
-          "groups must be equal, of 2 experts or more, and the top groups must hold k experts, but there are ",
-          experts, " in ", groups);
+  REQUIRE(call, top_groups >= 1 && top_groups <= groups && groups <= MOST_GROUPS,
+          "groups must be from 1 to ", MOST_GROUPS,
+          " and top_groups from 1 to groups, but they are ", groups, " and ", top_groups);
+  REQUIRE(
+      call,
+      groups == 1 ||
+          (experts % groups == 0 && experts >= 2 * groups && experts / groups * top_groups >= k),
+      "groups must be equal, of 2 experts or more, and the top groups must hold k experts, but "
+      "there are ",
+      experts, " in ", groups);
   const bool by_logit = !sigmoid && !bias.defined() && top_groups == groups;
   if (Composed) {
-    const auto detached = [](const Tensor& t) { return t.defined() ? c10::IValue(t.detach()) : c10::IValue(); };
-    const auto routed = call_op("moe_route", {logits.detach(), k, renormalize, scoring, detached(bias), groups, top_groups, 1.0, {}});
+    const auto detached = [](const Tensor& t) {
+      return t.defined() ? c10::IValue(t.detach()) : c10::IValue();
+    };
+    const auto routed = call_op(
+        "moe_route",
+        {logits.detach(), k, renormalize, scoring, detached(bias), groups, top_groups, 1.0, {}});
     const Tensor ids = routed[1].toTensor(), wide = logits.to(at::kFloat);
-    Tensor chosen = renormalize && by_logit ? wide.gather(1, ids).softmax(1)
-                                            : (sigmoid ? wide.sigmoid() : wide.softmax(1)).gather(1, ids);
+    Tensor chosen = renormalize && by_logit
+        ? wide.gather(1, ids).softmax(1)
+        : (sigmoid ? wide.sigmoid() : wide.softmax(1)).gather(1, ids);
     if (renormalize && !by_logit) chosen = chosen.div(chosen.sum(1, true).add(1e-20));
     if (scales.defined())
       chosen = chosen.mul(scales.to(at::kFloat).expand_symint(logits.sym_sizes()).gather(1, ids));
@@ -91,7 +104,17 @@ std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t k, bool renor
   teams.most_threads = 32;
   Launch launch(variant("moe_route", {logits.scalar_type()}), logits.device(),
                 Matrix(logits.sizes(), 1), teams);
-  const RouteParams p{launch.grid(), launch.rows(logits), scalars_or(bias, 0), scalars_or(scales, 1), uint32_t(k), renormalize, by_logit, sigmoid, uint32_t(groups), uint32_t(top_groups), float(scale)};
+  const RouteParams p{launch.grid(),
+                      launch.rows(logits),
+                      scalars_or(bias, 0),
+                      scalars_or(scales, 1),
+                      uint32_t(k),
+                      renormalize,
+                      by_logit,
+                      sigmoid,
+                      uint32_t(groups),
+                      uint32_t(top_groups),
+                      float(scale)};
   launch.elements(weights).elements(ids).elements(bias).elements(scales).costs(16 * k).run(p);
   return {weights, ids};
 }
@@ -110,7 +133,8 @@ void check_experts(Call& call, const char* name, const Weight& matrices, const c
 // Whether dense matrices are a transposed view of [experts, width, outputs].
 bool lies_by_columns(const Weight& matrices) {
   const Tensor& dense = matrices.dense();
-  return !matrices.is_packed() && dense.stride(-2) == 1 && dense.stride(-1) != 1 && dense.size(-1) > 1;
+  return !matrices.is_packed() && dense.stride(-2) == 1 && dense.stride(-1) != 1 &&
+      dense.size(-1) > 1;
 }
 
 // On matrices that lie by columns, a thread has a product for each output, so few inputs.
@@ -249,12 +273,14 @@ ScalarType composed_dtype(const Tensor& x, const Weight& matrices) {
 }
 
 // `x` may have one row for all of a token's choices.
-Tensor chosen_products(const Tensor& x, const Weight& matrices, const Tensor& ids, const Tensor& bias) {
+Tensor chosen_products(const Tensor& x, const Weight& matrices, const Tensor& ids,
+                       const Tensor& bias) {
   const Tensor rows = x.to(composed_dtype(x, matrices))
                           .expand_symint({ids.sym_size(0), ids.sym_size(1), x.sym_size(2)});
-  const Tensor y = (matrices.is_packed() ? call_op("packed_moe_products", matrices.among({rows, ids}))
-                               : call_op("moe_products", {rows, matrices.dense(), ids}))[0]
-      .toTensor();
+  const Tensor y =
+      (matrices.is_packed() ? call_op("packed_moe_products", matrices.among({rows, ids}))
+                            : call_op("moe_products", {rows, matrices.dense(), ids}))[0]
+          .toTensor();
   if (!bias.defined()) return y;
   return y.add(call_op("embedding_gather", {bias, ids, y.scalar_type(), 1.0})[0].toTensor());
 }
@@ -280,18 +306,21 @@ Tensor gate_up_of(Call& call, bool composed, const NormedInput& input, const Wei
   const Tensor y = call.empty({ids.sym_size(0), ids.sym_size(1), half}, x.scalar_type());
   if (!needs_work(y)) return y;
   const bool by_columns = lies_by_columns(gate_up);
-  const int64_t rows = y.size(2), each = block_rows(x, gate_up, by_columns), blocks = ceil_div(rows, each / 2);
-  const Variant& kernel = gate_up.is_packed()
-      ? variant("packed_moe_gate_up", {gate_up.format()})
-      : by_columns ? variant("moe_gate_up_by_columns", {x.scalar_type()}) : variant("moe_gate_up", {x.scalar_type(), input.weight_dtype(), ids.scalar_type()});
-  Launch launch = matvec_launch(call, kernel, x, gate_up, ids.numel() * blocks,
-                                by_columns ? COLUMN_TEAMS : matvec_teams(x, gate_up, ids.size(1) * blocks, ids.size(0)));
+  const int64_t rows = y.size(2), each = block_rows(x, gate_up, by_columns),
+                blocks = ceil_div(rows, each / 2);
+  const Variant& kernel = gate_up.is_packed() ? variant("packed_moe_gate_up", {gate_up.format()})
+      : by_columns
+      ? variant("moe_gate_up_by_columns", {x.scalar_type()})
+      : variant("moe_gate_up", {x.scalar_type(), input.weight_dtype(), ids.scalar_type()});
+  Launch launch = matvec_launch(
+      call, kernel, x, gate_up, ids.numel() * blocks,
+      by_columns ? COLUMN_TEAMS : matvec_teams(x, gate_up, ids.size(1) * blocks, ids.size(0)));
   GateUpParams p{launch.grid(),
-                       input.bind(launch),
-                       bind_experts(launch, gate_up, ids, rows, blocks, by_columns),
-                       types_of(gate_up, x, input.weight, {}, x.scalar_type()),
-                       uint32_t(ids.size(1)),
-                       gating};
+                 input.bind(launch),
+                 bind_experts(launch, gate_up, ids, rows, blocks, by_columns),
+                 types_of(gate_up, x, input.weight, {}, x.scalar_type()),
+                 uint32_t(ids.size(1)),
+                 gating};
   p.bias = launch.elements(y).element_rows(bias);
   p.step = interleaved ? 2 : 1;
   p.up_offset = interleaved ? 1 : rows;
@@ -305,7 +334,8 @@ Tensor moe_gate_up(const Tensor& x, const Tensor& gate_up, const Tensor& ids,
                    const OptionalTensor& norm_weight, double eps, double weight_offset,
                    GATING_PARAMETERS, const OptionalTensor& bias, bool interleaved) {
   Call call("moe_gate_up");
-  return gate_up_of(call, Composed, {call, x, norm_weight, eps, weight_offset}, gate_up, ids, gating_of(call, activation, alpha, limit), or_undefined(bias), interleaved);
+  return gate_up_of(call, Composed, {call, x, norm_weight, eps, weight_offset}, gate_up, ids,
+                    gating_of(call, activation, alpha, limit), or_undefined(bias), interleaved);
 }
 
 template <bool Composed>
@@ -314,7 +344,8 @@ Tensor packed_moe_gate_up(const Tensor& x, const Tensor& ids, PACKED_PARAMETERS,
                           GATING_PARAMETERS, const OptionalTensor& bias, bool interleaved) {
   Call call("packed_moe_gate_up");
   const NormedInput input(call, x, norm_weight, eps, weight_offset);
-  return gate_up_of(call, Composed, input, {call, PACKED_ARGUMENTS}, ids, gating_of(call, activation, alpha, limit), or_undefined(bias), interleaved);
+  return gate_up_of(call, Composed, input, {call, PACKED_ARGUMENTS}, ids,
+                    gating_of(call, activation, alpha, limit), or_undefined(bias), interleaved);
 }
 
 struct SharedExpert {
@@ -363,7 +394,8 @@ Tensor down_of(Call& call, bool composed, const Tensor& hidden, const Weight& do
     const Tensor wide_ids = ids.to(at::kLong);
     const Tensor absent = wide_ids.lt(0).logical_or(wide_ids.ge(down.sym_size(0)));
     const Tensor factors = weights.to(at::kFloat).masked_fill(absent, 0);
-    Tensor y = call_op("moe_combine", {chosen_products(hidden, down, ids, bias), factors})[0].toTensor();
+    Tensor y =
+        call_op("moe_combine", {chosen_products(hidden, down, ids, bias), factors})[0].toTensor();
     if (shared.hidden.defined()) {
       const Weight wide = down.is_packed() ? shared.down : shared.down.dense().to(at::kFloat);
       const Tensor extra =
@@ -378,7 +410,8 @@ Tensor down_of(Call& call, bool composed, const Tensor& hidden, const Weight& do
   if (!needs_work(y)) return y;
 
   const bool by_columns = lies_by_columns(down);
-  const int64_t rows = y.size(1), each = block_rows(hidden, down, by_columns), blocks = ceil_div(rows, each);
+  const int64_t rows = y.size(1), each = block_rows(hidden, down, by_columns),
+                blocks = ceil_div(rows, each);
   const uint64_t experts = ids.size(1) + shared.hidden.defined();
   const uint64_t crew = by_columns ? 0 : crew_threads(hidden, down, experts);
   Teams teams = by_columns ? COLUMN_TEAMS : matvec_teams(hidden, down, blocks, y.size(0));
@@ -386,9 +419,9 @@ Tensor down_of(Call& call, bool composed, const Tensor& hidden, const Weight& do
     teams.least_threads = teams.most_threads = std::min<uint64_t>(
         std::bit_ceil(experts) * crew, down.is_packed() ? PACKED_TEAM_THREADS : MAX_THREADS);
   }
-  const Variant& kernel = down.is_packed()
-      ? variant("packed_moe_down", {down.format()})
-      : by_columns ? variant("moe_down_by_columns", {hidden.scalar_type()}) : variant("moe_down", {hidden.scalar_type(), ids.scalar_type(), dtype});
+  const Variant& kernel = down.is_packed() ? variant("packed_moe_down", {down.format()})
+      : by_columns ? variant("moe_down_by_columns", {hidden.scalar_type()})
+                   : variant("moe_down", {hidden.scalar_type(), ids.scalar_type(), dtype});
   Launch launch = matvec_launch(call, kernel, hidden, down, y.size(0) * blocks, teams);
   DownParams p{launch.grid()};
   p.expert_threads_log2 = crew > 0 ? std::countr_zero(crew) : p.blocks.team_size_log2;
@@ -411,11 +444,13 @@ Tensor down_of(Call& call, bool composed, const Tensor& hidden, const Weight& do
 template <bool Composed>
 Tensor moe_down(const Tensor& hidden, const Tensor& down, const Tensor& ids, const Tensor& weights,
                 const OptionalTensor& residual, const OptionalTensor& shared_hidden,
-                const OptionalTensor& shared_down, const OptionalTensor& shared_gate, const OptionalTensor& bias) {
+                const OptionalTensor& shared_down, const OptionalTensor& shared_gate,
+                const OptionalTensor& bias) {
   Call call("moe_down");
   return down_of(
       call, Composed, hidden, down, ids, weights, or_undefined(residual),
-      {or_undefined(shared_hidden), or_undefined(shared_down), or_undefined(shared_gate)}, or_undefined(bias));
+      {or_undefined(shared_hidden), or_undefined(shared_down), or_undefined(shared_gate)},
+      or_undefined(bias));
 }
 
 template <bool Composed>
@@ -423,7 +458,8 @@ Tensor packed_moe_down(const Tensor& hidden, const Tensor& ids, const Tensor& we
                        PACKED_PARAMETERS, const OptionalTensor& residual,
                        const OptionalTensor& shared_hidden, const OptionalTensor& shared_codes,
                        const OptionalTensor& shared_scales, const OptionalTensor& shared_offsets,
-                       const OptionalTensor& shared_factor, const OptionalTensor& shared_gate, const OptionalTensor& bias) {
+                       const OptionalTensor& shared_factor, const OptionalTensor& shared_gate,
+                       const OptionalTensor& bias) {
   Call call("packed_moe_down");
   const Weight down(call, PACKED_ARGUMENTS);
   REQUIRE(call,
@@ -435,23 +471,28 @@ Tensor packed_moe_down(const Tensor& hidden, const Tensor& ids, const Tensor& we
                                      : down.absent();
   down.check_format(call, shared);
   return down_of(call, Composed, hidden, down, ids, weights, or_undefined(residual),
-                 {or_undefined(shared_hidden), shared, or_undefined(shared_gate)}, or_undefined(bias));
+                 {or_undefined(shared_hidden), shared, or_undefined(shared_gate)},
+                 or_undefined(bias));
 }
 
 } // namespace
 
 DEFINE_OPS(ops) {
-  const std::string gate_up = c10::str(NORM_ARGUMENTS, GATING_SCHEMA, ", Tensor? bias=None, bool interleaved=False) -> Tensor");
+  const std::string gate_up = c10::str(NORM_ARGUMENTS, GATING_SCHEMA,
+                                       ", Tensor? bias=None, bool interleaved=False) -> Tensor");
   ops.op("moe_combine(Tensor values, Tensor weights) -> Tensor", moe_combine,
          {{"values", "weights"}, combine_gradient});
   ops.inference_op(
-      "moe_route(Tensor logits, int k, *, bool renormalize=True, str scoring='softmax', Tensor? choice_bias=None, int groups=1, int top_groups=1, float scale=1., Tensor? expert_scales=None) -> (Tensor weights, Tensor ids)",
+      "moe_route(Tensor logits, int k, *, bool renormalize=True, str scoring='softmax', Tensor? "
+      "choice_bias=None, int groups=1, int top_groups=1, float scale=1., Tensor? "
+      "expert_scales=None) -> (Tensor weights, Tensor ids)",
       moe_route<false>, moe_route<true>);
   ops.inference_op("moe_gate_up(Tensor x, Tensor gate_up, Tensor ids, " + gate_up,
                    moe_gate_up<false>, moe_gate_up<true>);
   ops.inference_op(
       "moe_down(Tensor hidden, Tensor down, Tensor ids, Tensor weights, Tensor? residual=None,"
-      " Tensor? shared_hidden=None, Tensor? shared_down=None, Tensor? shared_gate=None, *, Tensor? bias=None) -> Tensor",
+      " Tensor? shared_hidden=None, Tensor? shared_down=None, Tensor? shared_gate=None, *, Tensor? "
+      "bias=None) -> Tensor",
       moe_down<false>, moe_down<true>);
   ops.op("moe_products(Tensor x, Tensor matrices, Tensor ids) -> Tensor", moe_products,
          {{"x", "matrices", "ids"}, products_gradient});
@@ -462,14 +503,15 @@ DEFINE_OPS(ops) {
   ops.autocast("moe_gate_up", {"norm_weight"});
   ops.autocast("moe_down", {"weights", "residual", "shared_gate"});
 
-  ops.inference_op(c10::str("packed_moe_gate_up(Tensor x, Tensor ids, ", PACKED_SCHEMA, ", ",
-                            gate_up),
-                   packed_moe_gate_up<false>, packed_moe_gate_up<true>);
   ops.inference_op(
-      c10::str("packed_moe_down(Tensor hidden, Tensor ids, Tensor weights, ", PACKED_SCHEMA,
-               ", Tensor? residual=None, Tensor? shared_hidden=None, Tensor? shared_codes=None,"
-               " Tensor? shared_scales=None, Tensor? shared_offsets=None,"
-               " Tensor? shared_factor=None, Tensor? shared_gate=None, *, Tensor? bias=None) -> Tensor"),
+      c10::str("packed_moe_gate_up(Tensor x, Tensor ids, ", PACKED_SCHEMA, ", ", gate_up),
+      packed_moe_gate_up<false>, packed_moe_gate_up<true>);
+  ops.inference_op(
+      c10::str(
+          "packed_moe_down(Tensor hidden, Tensor ids, Tensor weights, ", PACKED_SCHEMA,
+          ", Tensor? residual=None, Tensor? shared_hidden=None, Tensor? shared_codes=None,"
+          " Tensor? shared_scales=None, Tensor? shared_offsets=None,"
+          " Tensor? shared_factor=None, Tensor? shared_gate=None, *, Tensor? bias=None) -> Tensor"),
       packed_moe_down<false>, packed_moe_down<true>);
   const std::string products = c10::str("(Tensor x, Tensor ids, ", PACKED_SCHEMA, ") -> Tensor");
   ops.op("packed_moe_products" + products, packed_moe_products<true>,

@@ -71,7 +71,9 @@ INLINE void add_products(thread Partial<1, R>& sums,
   }
   float all[R];
   EACH(i, R / REAL_WIDTH)
-    EACH(lane, REAL_WIDTH) all[i * REAL_WIDTH + lane] = element(totals[i / P::reals].v[i % P::reals], lane);
-  EACH_SUM(r, R) set_element(sums.at[0][r], 0, w.alternating ? all[r % (R / 2) * 2 + r / (R / 2)] : all[r]);
+    EACH(lane, REAL_WIDTH)
+      all[i * REAL_WIDTH + lane] = element(totals[i / P::reals].v[i % P::reals], lane);
+  EACH_SUM(r, R)
+    set_element(sums.at[0][r], 0, w.alternating ? all[r % (R / 2) * 2 + r / (R / 2)] : all[r]);
   set_element(sums.at[0][R], 0, squares);
 }

@@ -48,8 +48,9 @@ INLINE void experts_gate_up(Matrices gate_up,
   Partial<1, R> sums = no_sums<1, R>();
   if (found) {
     const uint from = first * p.step, end = (rows - 1) * p.step + 1, up = p.up_offset;
-    const auto both = halves_of(rows_from(gate_up, p.experts.layout, id, from, end, p.step),
-                                rows_from(gate_up, p.experts.layout, id, from + up, end + up, p.step));
+    const auto both =
+        halves_of(rows_from(gate_up, p.experts.layout, id, from, end, p.step),
+                  rows_from(gate_up, p.experts.layout, id, from + up, end + up, p.step));
     add_products(sums, both, x + choice / p.choices * p.x.stride, 1, norm_weight, p.x, team);
   }
   Products<1, R> products = finished(sums, p.x, team, scratch);

@@ -16,8 +16,12 @@ struct WeightRows {
 
 // Every `step`-th row from `first` on. From `end` on the last repeats, and the caller drops that.
 template <typename T>
-INLINE WeightRows<T> rows_from(
-    device const T* matrices, WeightLayout layout, int64_t expert, uint first, uint end, uint step = 1) {
+INLINE WeightRows<T> rows_from(device const T* matrices,
+                               WeightLayout layout,
+                               int64_t expert,
+                               uint first,
+                               uint end,
+                               uint step = 1) {
   matrices += expert * layout.expert;
   WeightRows<T> chosen;
   EACH(r, TEAM_ROWS) chosen.at[r] = matrices + min(first + r * step, end - 1) * layout.row;
@@ -158,7 +162,8 @@ INLINE void store_piece(device T* p, Piece piece, real x) {
 
 INLINE real gate_times_up(real gate, real up, Gating g) {
   if (g.activation == ACTIVATION_SILU) return Silu::value(gate) * up;
-  if (g.activation == ACTIVATION_CLAMPED_SILU) return clamped_silu(gate, g.clamp) * clamped_up(up, g.clamp);
+  if (g.activation == ACTIVATION_CLAMPED_SILU)
+    return clamped_silu(gate, g.clamp) * clamped_up(up, g.clamp);
   return (g.activation == ACTIVATION_GELU ? Gelu::value(gate) : GeluTanh::value(gate)) * up;
 }
 

@@ -29,7 +29,9 @@ def model(request, tmp_path):
         return request.param
     letters = {chr(32 + id_): id_ for id_ in range(VOCAB)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="~")
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="~", eos_token="}"
+    )
     wrapped.chat_template = "{% for message in messages %}{{ message.content }}|{% endfor %}"
     wrapped.save_pretrained(tmp_path)
     build("llama").save_pretrained(tmp_path)
@@ -68,6 +70,15 @@ def test_qlora(example, tmp_path):
     (tmp_path / "data.jsonl").write_text('\n{"text": "x"}')
     with pytest.raises(SystemExit, match=r"data\.jsonl:2: expected"):
         example("qlora.py", "--data", str(tmp_path / "data.jsonl"))
+
+
+@pytest.mark.parametrize("model", ["tiny"], indirect=True)
+@pytest.mark.parametrize("name", ["trl_sft.py", "trl_dpo.py", "trl_grpo.py"])
+def test_trl(name, example, monkeypatch):
+    pytest.importorskip("torch_metaltile.trl", exc_type=ImportError)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    output = example(name, "--steps", "2")
+    assert "The losses are the same." in output and len(re.findall(r"peak [\d.]+ MiB", output)) == 2
 
 
 def test_the_model_command(model, monkeypatch, capsys):

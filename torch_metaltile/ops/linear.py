@@ -13,7 +13,14 @@ from torch import Tensor
 
 from .._native import ops
 from . import product
-from .gate import clamped_silu_mul, clamped_silu_mul_reference, gelu_mul, gelu_mul_reference, silu_mul, silu_mul_reference
+from .gate import (
+    clamped_silu_mul,
+    clamped_silu_mul_reference,
+    gelu_mul,
+    gelu_mul_reference,
+    silu_mul,
+    silu_mul_reference,
+)
 from .norm import rms_norm_reference
 from .packed_format import Packed
 
@@ -146,7 +153,14 @@ def gated_linear(
     if isinstance(gate_weight, Packed) and isinstance(up_weight, Packed):
         fields = _fields([gate_weight, up_weight])
         return ops().packed_gated_linear(
-            x, *fields, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit
+            x,
+            *fields,
+            norm_weight,
+            eps,
+            weight_offset=weight_offset,
+            activation=activation,
+            alpha=alpha,
+            limit=limit,
         )
     return ops().gated_linear(
         x,
@@ -155,7 +169,9 @@ def gated_linear(
         norm_weight,
         eps,
         weight_offset=weight_offset,
-        activation=activation, alpha=alpha, limit=limit,
+        activation=activation,
+        alpha=alpha,
+        limit=limit,
     )
 
 
@@ -163,7 +179,9 @@ def normed_reference(x: Tensor, weight: Tensor | None, eps: float, offset: float
     return x if weight is None else rms_norm_reference(x, weight, eps, weight_offset=offset)
 
 
-def gated_reference(gate: Tensor, up: Tensor, activation: Activation, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+def gated_reference(
+    gate: Tensor, up: Tensor, activation: Activation, alpha: float = 1.702, limit: float = 7.0
+) -> Tensor:
     if activation == "clamped_silu":
         return clamped_silu_mul_reference(gate, up, alpha, limit)
     if activation == "silu":

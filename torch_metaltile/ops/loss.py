@@ -1,6 +1,6 @@
 """Cross entropy, and log-probabilities."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -106,6 +106,40 @@ def linear_log_probs(
         softcap=softcap,
         ignore_index=ignore_index,
     )
+
+
+class TokenMetrics(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor
+    mean_logits: Tensor  # after the cap and the temperature
+    is_top1: Tensor  # whether no logit is larger than the target's
+
+
+def log_probs_and_metrics(
+    hidden: Tensor,
+    weight: Tensor | Packed,
+    target: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+) -> TokenMetrics:
+    """`linear_log_probs` of a list of tokens, with what else its one pass over the logits finds."""
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        hidden, bias = hidden.to(dtype), None if bias is None else bias.to(dtype)
+        weight = weight if isinstance(weight, Packed) else weight.to(dtype)
+    name = "packed_" * isinstance(weight, Packed) + "linear_cross_entropy_forward"
+    log_probs, statistics, _, entropy = getattr(ops(), name)(
+        *_operands(hidden, weight, target),
+        reduction="none",
+        softcap=softcap,
+        bias=bias,
+        temperature=temperature,
+    )
+    top, _, chosen, _, total = statistics.detach().unbind(1)  # as in metal/lib/params/loss.h
+    classes = len(weight.codes if isinstance(weight, Packed) else weight)
+    return TokenMetrics(log_probs, entropy, total / classes, chosen >= top)
 
 
 def _operands(hidden: Tensor, weight: Tensor | Packed, target: Tensor) -> tuple[object, ...]:

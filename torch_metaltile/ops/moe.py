@@ -52,8 +52,15 @@ def moe_route(
     | GLM-4-MoE | `scoring="sigmoid"`, and all the others but `expert_scales` |
     """
     return ops().moe_route(
-        logits, k, renormalize=renormalize, scoring=scoring, choice_bias=choice_bias, groups=groups,
-        top_groups=top_groups, scale=scale, expert_scales=expert_scales
+        logits,
+        k,
+        renormalize=renormalize,
+        scoring=scoring,
+        choice_bias=choice_bias,
+        groups=groups,
+        top_groups=top_groups,
+        scale=scale,
+        expert_scales=expert_scales,
     )
 
 
@@ -73,19 +80,39 @@ def moe_gate_up(
 ) -> Tensor:
     """`gated_linear` of each token with each of its experts, as `[N, K, F]`.
 
-    `gate_up` is `[E, 2 F, H]`, with each expert's gate above its up or, if `interleaved`, in its even
-    rows. `bias` is `[E, 2 F]`, in the same order. An id outside the experts gives zeros. Each token
-    reads its experts anew, so this is for a few tokens.
+    `gate_up` is `[E, 2 F, H]`, with each expert's gate above its up or, if `interleaved`, in its
+    even rows. `bias` is `[E, 2 F]`, in the same order. An id outside the experts gives zeros. Each
+    token reads its experts anew, so this is for a few tokens.
 
     Dense weights, here and in `moe_down`, may be the transposed view of `[E, inputs, outputs]`, as
     gpt-oss stores them. They are then read in place, unless a gradient is wanted.
     """
     if isinstance(gate_up, Packed):
         return ops().packed_moe_gate_up(
-            x, ids, *gate_up, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved
+            x,
+            ids,
+            *gate_up,
+            norm_weight,
+            eps,
+            weight_offset=weight_offset,
+            activation=activation,
+            alpha=alpha,
+            limit=limit,
+            bias=bias,
+            interleaved=interleaved,
         )
     return ops().moe_gate_up(
-        x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved
+        x,
+        gate_up,
+        ids,
+        norm_weight,
+        eps,
+        weight_offset=weight_offset,
+        activation=activation,
+        alpha=alpha,
+        limit=limit,
+        bias=bias,
+        interleaved=interleaved,
     )
 
 
@@ -104,7 +131,8 @@ def moe_down(
     """`residual`, plus the weighted sum of `hidden[t, k] @ down[e].T + bias[e]` over `k`.
 
     `e` is `ids[t, k]`, and an id outside the experts adds nothing. A shared expert adds
-    `sigmoid(shared_gate) * (shared_hidden @ shared_down.T)`; without `shared_gate` it is added whole.
+    `sigmoid(shared_gate) * (shared_hidden @ shared_down.T)`; without `shared_gate` it is added
+    whole.
     """
     if shared_down is not None and format_of(shared_down) != format_of(down):
         if shared_hidden is None:
@@ -153,7 +181,9 @@ def moe_route_reference(
     if top_groups < groups:
         grouped = keys.unflatten(1, (groups, keys.shape[1] // groups))
         merits = grouped.topk(2).values.sum(-1)
-        closed = torch.ones_like(merits, dtype=torch.bool).scatter(1, _best(merits, top_groups), False)
+        closed = torch.ones_like(merits, dtype=torch.bool).scatter(
+            1, _best(merits, top_groups), False
+        )
         keys = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
     ids = _best(keys, k)
     weights = scores.gather(1, ids)
@@ -189,7 +219,9 @@ def moe_gate_up_reference(
         normed_reference(x, norm_weight, eps, weight_offset)[:, None], gate_up, ids, bias
     )
     half = gate_up.shape[1] // 2
-    gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else (both[..., :half], both[..., half:])
+    gate, up = (
+        (both[..., ::2], both[..., 1::2]) if interleaved else (both[..., :half], both[..., half:])
+    )
     return gated_reference(gate, up, activation, alpha, limit)
 
 

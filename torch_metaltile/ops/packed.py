@@ -144,7 +144,9 @@ def packed_gated_linear(
         norm_weight,
         eps,
         weight_offset=weight_offset,
-        activation=activation, alpha=alpha, limit=limit,
+        activation=activation,
+        alpha=alpha,
+        limit=limit,
     )
 
 
@@ -184,7 +186,11 @@ def packed_moe_gate_up(
         norm_weight,
         eps,
         weight_offset=weight_offset,
-        activation=activation, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved,
+        activation=activation,
+        alpha=alpha,
+        limit=limit,
+        bias=bias,
+        interleaved=interleaved,
     )
 
 
@@ -418,7 +424,15 @@ def packed_gated_linear_reference(
 ) -> Tensor:
     gate, up = _matrices(x.dtype, codes, scales, offsets, bits, kind, factors)
     return gated_linear_reference(
-        x, gate, up, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit
+        x,
+        gate,
+        up,
+        norm_weight,
+        eps,
+        weight_offset=weight_offset,
+        activation=activation,
+        alpha=alpha,
+        limit=limit,
     )
 
 
@@ -443,7 +457,17 @@ def packed_moe_gate_up_reference(
 ) -> Tensor:
     gate_up = _dense(x.dtype, codes, scales, offsets, bits, kind, factor)
     return moe_gate_up_reference(
-        x, gate_up, ids, norm_weight, eps, weight_offset=weight_offset, activation=activation, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved
+        x,
+        gate_up,
+        ids,
+        norm_weight,
+        eps,
+        weight_offset=weight_offset,
+        activation=activation,
+        alpha=alpha,
+        limit=limit,
+        bias=bias,
+        interleaved=interleaved,
     )
 
 

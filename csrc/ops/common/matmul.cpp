@@ -89,7 +89,8 @@ const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b) 
   return product;
 }
 
-const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b, const Tensor& bias) {
+const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b,
+                       const Tensor& bias) {
   if (!bias.defined()) return multiply(product, a, b);
   // A whole matrix is added to, since torch's linear on MPS has lost its bias.
   copy_into(product, bias);

@@ -32,7 +32,7 @@ struct CombineParams {
 struct RouteParams {
   Rows rows; // one for each token
   Operand logits;
-  RowScalar bias;   // one for each expert, as are the scales
+  RowScalar bias; // one for each expert, as are the scales
   RowScalar scales;
   uint32_t choices; // k
   uint32_t renormalise;

@@ -1,0 +1,21 @@
+"""Supervised tuning, with stock TRL and then with `torch_metaltile.trl`.
+
+python examples/trl_sft.py [--model NAME] [--device cpu] [--steps 3]
+"""
+
+from types import ModuleType
+from typing import Any
+
+import trl
+from datasets import Dataset
+from trl_common import FACTS, compare
+
+
+def make(trainers: ModuleType, model: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
+    data = Dataset.from_dict({"text": [start + end for start, end in FACTS.items()]})
+    config = trl.SFTConfig(**settings)
+    return trainers.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
+
+
+if __name__ == "__main__":
+    compare(make)
