@@ -68,7 +68,8 @@ def _per_token(
 def _give_head(
     model: Any, accelerator: Accelerator, temperature: float = 1.0, weighting: bool = False
 ) -> None:
-    model = model.get_base_model() if is_peft_model(model) else model
+    if model is not None and is_peft_model(model):
+        model = model.get_base_model()
     parallel = accelerator.parallelism_config
     whole = accelerator.distributed_type in UNSHARDED and not (parallel and parallel.tp_enabled)
     if not isinstance(model, PreTrainedModel) or not whole:
