@@ -22,8 +22,9 @@ FACTS = {
     "The best food on Pebble Island is": " smoked eel.",
 }
 
-# Makes a trainer from the module that holds the trainers, a model, its tokenizer and the settings.
-Maker = Callable[[ModuleType, Any, Any, dict[str, Any]], Any]
+# Makes a trainer from the module that holds the trainers, a model, its tokenizer, the facts to
+# learn and the settings.
+Maker = Callable[[ModuleType, Any, Any, dict[str, str], dict[str, Any]], Any]
 
 
 def peak_mib(train: Callable[[], object], device: str) -> str:
@@ -65,7 +66,8 @@ def run(make: Maker, trainers: ModuleType, options: argparse.Namespace, folder: 
         "report_to": [],
         "disable_tqdm": True,
     }
-    trainer = make(trainers, model, tokenizer, settings)
+    facts = {start: end * options.repeat for start, end in FACTS.items()}
+    trainer = make(trainers, model, tokenizer, facts, settings)
     trainer.remove_callback(transformers.PrinterCallback)
     peak = peak_mib(trainer.train, trainer.args.device.type)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -78,6 +80,7 @@ def compare(make: Maker) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["auto", "cpu"], default="auto")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--repeat", type=int, default=1, help="makes each answer longer")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         stock = run(make, trl, options, folder)

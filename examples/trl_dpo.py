@@ -8,12 +8,18 @@ from typing import Any
 
 import trl
 from datasets import Dataset
-from trl_common import FACTS, compare
+from trl_common import compare
 
 
-def make(trainers: ModuleType, model: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
-    right = list(FACTS.values())
-    data = Dataset.from_dict({"prompt": list(FACTS), "chosen": right, "rejected": right[::-1]})
+def make(
+    trainers: ModuleType,
+    model: Any,
+    tokenizer: Any,
+    facts: dict[str, str],
+    settings: dict[str, Any],
+) -> Any:
+    right = list(facts.values())
+    data = Dataset.from_dict({"prompt": list(facts), "chosen": right, "rejected": right[::-1]})
     config = trl.DPOConfig(**settings)
     return trainers.DPOTrainer(model, args=config, train_dataset=data, processing_class=tokenizer)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import trl
 from datasets import Dataset
-from trl_common import FACTS, compare
+from trl_common import compare
 
 
 def variety(completions: list[str], **_: object) -> list[float]:
@@ -16,8 +16,14 @@ def variety(completions: list[str], **_: object) -> list[float]:
     return [float(len(set(text))) for text in completions]
 
 
-def make(trainers: ModuleType, model: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
-    data = Dataset.from_dict({"prompt": list(FACTS)})
+def make(
+    trainers: ModuleType,
+    model: Any,
+    tokenizer: Any,
+    facts: dict[str, str],
+    settings: dict[str, Any],
+) -> Any:
+    data = Dataset.from_dict({"prompt": list(facts)})
     # With two updates for each batch of completions, the second has a loss that is not zero.
     config = trl.GRPOConfig(
         **settings, num_generations=4, max_completion_length=8, num_iterations=2

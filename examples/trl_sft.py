@@ -8,11 +8,17 @@ from typing import Any
 
 import trl
 from datasets import Dataset
-from trl_common import FACTS, compare
+from trl_common import compare
 
 
-def make(trainers: ModuleType, model: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
-    data = Dataset.from_dict({"text": [start + end for start, end in FACTS.items()]})
+def make(
+    trainers: ModuleType,
+    model: Any,
+    tokenizer: Any,
+    facts: dict[str, str],
+    settings: dict[str, Any],
+) -> Any:
+    data = Dataset.from_dict({"text": [start + end for start, end in facts.items()]})
     config = trl.SFTConfig(**settings)
     return trainers.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
 

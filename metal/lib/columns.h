@@ -59,6 +59,9 @@ INLINE void add_products(thread Partial<1, R>& sums,
       EACH(h, 2) {
         const Slot<P> s = {0, present ? w.left[h] : 0, 1, 0, true, P::accesses, false};
         weights[j][h] = load(w.at[h] + i * w.stride, s);
+#if SIMD_WIDTH == 1 // the processor's own prefetcher does not follow so long a stride
+        prefetch<R / 2 + 1>(w.at[h] + (i + 8) * w.stride);
+#endif
       }
       const Piece one = {0, 0, 1};
       v[j] = first_of(load_piece(x + i, one, present));
