@@ -17,6 +17,7 @@ from torch_metaltile.manifest.calls import (
     invoke,
     mapped,
     output_specs,
+    spared,
 )
 from torch_metaltile.manifest.model import Case, TensorSpec
 from torch_metaltile.manifest.verify import check_gradients, check_outputs
@@ -36,7 +37,7 @@ def check_answer(case: Case, arguments: Arguments, device: str) -> None:
     if entry.independent is None or case.backward:
         small = case.capped()
         given = build(small, device)
-        check_outputs(small, given, invoke(entry.wrapper, given))
+        check_outputs(small, given, invoke(entry.wrapper, spared(entry, given)))
         if case.backward:
             check_gradients(small, given)
     if entry.independent is None:
@@ -49,7 +50,7 @@ def check_answer(case: Case, arguments: Arguments, device: str) -> None:
         rows = (slice(None),) * dims.index(entry.independent) + (slice(-CHECKED_ROWS, None),)
         return mapped(value, lambda t: t[rows])
 
-    outputs = invoke(entry.wrapper, arguments)
+    outputs = invoke(entry.wrapper, spared(entry, arguments))
     outputs = [last_rows(y, spec) for y, (_, spec) in zip(outputs, output_specs(case), strict=True)]
     inputs = {name: last_rows(arguments[name], spec) for name, spec in case.inputs.items()}
     check_outputs(case, arguments | inputs, outputs, on="cuda" if device == "cuda" else "cpu")

@@ -4,6 +4,7 @@ Each is found by a function of the case and the device, which gives None if it d
 """
 
 import importlib.util
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from torch_metaltile.ops.xsa import repeated
 
 Function = Callable[..., Any]
 
-PACKAGES = {"liger": "liger_kernel", "helion": "helion", "mlx": "mlx"}
+PACKAGES = {"liger": "liger_kernel", "helion": "helion", "mlx": "mlx", "fla": "fla"}
 
 
 def is_missing(name: str) -> bool:
@@ -81,6 +82,31 @@ def liger(case: Case, device: str) -> Function | None:
     return functions.get(case.entry.name)
 
 
+def _delta_rule(function: Function) -> Function:
+    def call(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
+        q, k = (repeated(x.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2) for x in (q, k))
+        return function(q, k, v, g, beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+    return call
+
+
+def fla(case: Case, device: str) -> Function | None:
+    if case.entry.name != "gated_delta_rule" or device != "cuda" or is_missing("fla"):
+        return None
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return _delta_rule(chunk_gated_delta_rule)
+
+
+def transformers(case: Case, device: str) -> Function | None:
+    if case.entry.name != "gated_delta_rule":
+        return None
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    # Its wrapper would call flash-linear-attention.
+    return _delta_rule(inspect.unwrap(torch_chunk_gated_delta_rule))
+
+
 def helion(case: Case, device: str) -> Function | None:
     values = case.values
     if case.entry.name != "xsa" or device != "cuda" or is_missing("helion"):
@@ -142,5 +168,7 @@ FUNCTIONS: dict[str, Callable[[Case, str], Function | None]] = {
     "efficient": partial(sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
     "cudnn": partial(sdpa_backend, SDPBackend.CUDNN_ATTENTION),
     "helion": helion,
+    "fla": fla,
+    "transformers": transformers,
 }
 NAMES = [*FUNCTIONS, "mlx", "copy", "add"]

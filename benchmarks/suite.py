@@ -31,7 +31,7 @@ def commit() -> str:
 
 def describe_run(device: str) -> dict[str, Any]:
     versions = machine.versions()
-    for package in ("triton", "liger_kernel", "helion", "mlx", "transformers"):
+    for package in ("triton", "liger_kernel", "helion", "mlx", "transformers", "fla_core"):
         for found in importlib.metadata.distributions(name=package):
             versions.setdefault(package, found.version)
     return {

@@ -9,7 +9,9 @@ from .loading.load import load_tokenizer as load_tokenizer
 from .loading.quantize import quantize as quantize
 from .ops.attention import *
 from .ops.cast import *
+from .ops.conv import *
 from .ops.decode import *
+from .ops.delta import *
 from .ops.embedding import *
 from .ops.fma import *
 from .ops.gate import *

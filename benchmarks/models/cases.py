@@ -14,7 +14,7 @@ import torch_metaltile as mt
 from torch_metaltile.timing import plain_reads
 
 from ..memory import peak_bytes
-from .generating import batch, decode, sampling, second_call
+from .generating import batch, decode, prompt, sampling, second_call
 from .measuring import Call, Options, Row, checked, timed
 from .packed import lora_step, packed_decode, packed_prompt
 from .shapes import build, twin
@@ -36,11 +36,11 @@ def _with_liger(stock: Any, step: Callable[[Any], Tensor]) -> Call:
 
     @functools.cache
     def patched() -> tuple[Any, dict[str, Any]]:
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
         model, forward = twin(stock), type(stock).forward
         with _globals(module, {}):
-            apply_liger_kernel_to_qwen3(model=model)
+            MODEL_TYPE_TO_APPLY_LIGER_FN[stock.config.model_type](model=model)
             type(stock).forward = forward
             return model, dict(vars(module))
 
@@ -52,14 +52,14 @@ def _with_liger(stock: Any, step: Callable[[Any], Tensor]) -> Call:
     return call
 
 
-def train(shape: str, options: Options, checkpointing: bool = False) -> Row:
-    """Forward and backward on 8 x 2048 tokens. The peak includes the gradients."""
+def train(shape: str, options: Options, checkpointing: bool = False, rows: int = 8) -> Row:
+    """Forward and backward on rows of 2048 tokens. The peak includes the gradients."""
     stock = build(shape, options.device, options.tiny).train()
     if checkpointing:
         stock.gradient_checkpointing_enable()
     ours = twin(stock)
     mt.patch(ours)
-    size = (2, 16) if options.tiny else (8, 2048)
+    size = (2, 16) if options.tiny else (rows, 2048)
     ids = torch.randint(1, stock.config.vocab_size, size).to(options.device)
 
     def step(model: Any) -> Tensor:
@@ -118,6 +118,9 @@ CASES: dict[str, tuple[Callable[[str, Options], Row], str, tuple[str, ...]]] = {
     "qwen3-8b-4bit-decode": (packed_decode, "qwen3-8b", ("cuda",)),
     "qwen3-8b-4bit-prompt": (packed_prompt, "qwen3-8b", ("cuda",)),
     "qwen3-8b-12-layers-4bit-lora": (lora_step, "qwen3-8b-12-layers", ("cuda",)),
+    "qwen3.5-0.8b-decode": (decode, "qwen3.5-0.8b", ("cuda", "mps")),
+    "qwen3.5-0.8b-prompt": (prompt, "qwen3.5-0.8b", ("cuda", "mps")),
+    "qwen3.5-0.8b-train": (functools.partial(train, rows=2), "qwen3.5-0.8b", ("cuda",)),
     "qwen3-0.6b-train": (train, "qwen3-0.6b", ("cuda",)),
     "qwen3-0.6b-train-checkpointed": (
         functools.partial(train, checkpointing=True),

@@ -89,12 +89,12 @@ def a_token(rivals: dict[str, Generate], options: Options, read: int = 0) -> Row
 
 @torch.no_grad()
 def decode_step(model: Any, ids: Tensor) -> tuple[Tensor, list[str]]:
-    """The logits of the last token, decoded alone, and what the last layer launched for it."""
+    """The logits of the last token, decoded alone, and what the first layer launched for it."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = {name: transformers.DynamicCache(config=model.config)}
     model(ids[:, :-2], **cache)
     model(ids[:, -2:-1], **cache)
-    layer, launches = model.model.layers[-1], []
+    layer, launches = model.model.layers[0], []
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as counting:
         hooks.enter_context(
             layer.register_forward_pre_hook(
@@ -158,6 +158,27 @@ def decode(shape: str, options: Options) -> Row:
         "launches_a_layer": {name: len(decode_step(m, ids)[1]) for name, m in models.items()},
         "difference": difference,
     }
+
+
+@torch.no_grad()
+def a_prompt(models: dict[str, Any], options: Options) -> Row:
+    """The forward call for a prompt of 2048 tokens, with the logits of the last."""
+    size = 1, 48 if options.tiny else 2048
+    ids = torch.randint(1, models["stock"].config.vocab_size, size).to(options.device)
+
+    def logits(model: Any) -> Tensor:
+        return model(ids, logits_to_keep=1).logits
+
+    calls: dict[str, Call] = {name: functools.partial(logits, m) for name, m in models.items()}
+    expected = calls["stock"]()
+    difference = checked(calls["ours"](), expected)
+    row = timed(calls, options, expected)
+    peaks = {name: peak_bytes(call, options.device) for name, call in calls.items()}
+    return row | {"peak_bytes": peaks, "difference": difference}
+
+
+def prompt(shape: str, options: Options) -> Row:
+    return a_prompt(dict(zip(("ours", "stock"), _pair(shape, options), strict=True)), options)
 
 
 def sampling(shape: str, options: Options) -> Row:

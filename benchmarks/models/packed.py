@@ -3,7 +3,6 @@
 The rivals "dense" and "stock" hold the packed model's values, unpacked, with and without `patch`.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ import torch_metaltile as mt
 from torch_metaltile.cli.generate import bytes_a_token
 
 from ..memory import peak_bytes
-from .generating import a_token, difference_in_a_step, generator, llama_cpp, prompt_for
-from .measuring import Call, Options, Row, checked, timed
+from .generating import a_prompt, a_token, difference_in_a_step, generator, llama_cpp, prompt_for
+from .measuring import Options, Row, checked, timed
 from .shapes import build, twin
 
 
@@ -50,22 +49,8 @@ def packed_decode(shape: str, options: Options) -> Row:
     return row | {"share_of_read_bandwidth": share, "difference": difference}
 
 
-@torch.no_grad()
 def packed_prompt(shape: str, options: Options) -> Row:
-    """The forward call for a prompt of 2048 tokens, with the logits of the last."""
-    models = _models(shape, options)
-    size = 1, 48 if options.tiny else 2048
-    ids = torch.randint(1, models["stock"].config.vocab_size, size).to(options.device)
-
-    def logits(model: Any) -> Tensor:
-        return model(ids, logits_to_keep=1).logits
-
-    calls: dict[str, Call] = {name: functools.partial(logits, m) for name, m in models.items()}
-    expected = calls["stock"]()
-    difference = checked(calls["ours"](), expected)
-    row = timed(calls, options, expected)
-    peaks = {name: peak_bytes(call, options.device) for name, call in calls.items()}
-    return row | {"peak_bytes": peaks, "difference": difference}
+    return a_prompt(_models(shape, options), options)
 
 
 def _in_nf4(stock: Any, device: str) -> Any:

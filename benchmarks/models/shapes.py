@@ -33,6 +33,20 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
             "num_key_value_heads": 8,
         },
     ),
+    "qwen3.5-0.8b": (
+        "Qwen3_5TextConfig",
+        _SMALL
+        | {
+            "vocab_size": 248320,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 16,
+        },
+    ),
     "qwen3-30b-a3b-8-layers": (
         "Qwen3MoeConfig",
         _QWEN3
@@ -60,6 +74,11 @@ _TINY = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+_TINY_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 
 
 def build(shape: str, device: str, tiny: bool) -> Any:
@@ -68,7 +87,9 @@ def build(shape: str, device: str, tiny: bool) -> Any:
     if shape == "smollm2-135m" and not tiny:
         return automatic.from_pretrained(SMOLLM2, dtype=torch.bfloat16).to(device)
     name, sizes = SHAPES[shape]
-    config = getattr(transformers, name)(**(sizes | _TINY if tiny else sizes))
+    if tiny:
+        sizes = sizes | _TINY | (_TINY_HYBRID if "linear_num_key_heads" in sizes else {})
+    config = getattr(transformers, name)(**sizes)
     torch.manual_seed(0)
     with torch.device(device):
         return automatic.from_config(config, dtype=torch.bfloat16).eval()

@@ -27,21 +27,6 @@ Operand bind_counts(Launch& launch, const Tensor& counts) {
   return {counts.defined() ? counts.stride(0) : ABSENT};
 }
 
-void check_writable(const Call& call, const char* name, const Tensor& cache,
-                    c10::ArrayRef<Tensor> others) {
-  if (!needs_work(cache)) return;
-  REQUIRE(call, !overlaps_itself(cache), "the elements of ", name,
-          " must not share memory, but it has shape ", cache.sizes(), " and strides ",
-          cache.strides());
-  for (const Tensor& other : others) {
-    if (!other.defined() || other.numel() == 0 || !other.is_alias_of(cache)) continue;
-    const bool same_start =
-        other.storage_offset() * other.itemsize() == cache.storage_offset() * cache.itemsize();
-    REQUIRE(call, !same_start && !overlap_partly(cache, other), name,
-            " must share no memory with another argument");
-  }
-}
-
 Tensor rope_into_cache(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cos,
                        const Tensor& sin, const Tensor& keys, const Tensor& values,
                        const Tensor& lengths, const OptionalTensor& q_weight,

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_metaltile.manifest.calls import build, invoke, mapped
+from torch_metaltile.manifest.calls import build, invoke, mapped, spared
 from torch_metaltile.manifest.sampling import covering_cases, draw
 from torch_metaltile.manifest.verify import verify
 
@@ -70,8 +70,8 @@ def test_any_shape_strides_and_offset(entry, device, seed):
 def test_an_expanded_input_is_as_its_copy(entry, device):
     arguments = build(typical(entry), device)
     for name, spec in entry.inputs.items():
-        for d in range(len(spec.shape)):
+        for d in range(0 if spec.cuts else len(spec.shape)):  # equal cuts would be refused
             view = mapped(arguments[name], lambda t, d=d: t.narrow(d, 0, 1).expand(t.shape))
             copy = mapped(view, torch.Tensor.contiguous)
-            results = (invoke(entry.wrapper, arguments | {name: given}) for given in (view, copy))
-            torch.testing.assert_close(*results)
+            calls = (spared(entry, arguments | {name: given}) for given in (view, copy))
+            torch.testing.assert_close(*(invoke(entry.wrapper, call) for call in calls))

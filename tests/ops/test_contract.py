@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import torch_metaltile as mt
 from benchmarks.memory import peak_bytes
 from torch_metaltile.launches import all_launches
-from torch_metaltile.manifest.calls import bound, build, differentiable, invoke, mapped
+from torch_metaltile.manifest.calls import bound, build, differentiable, invoke, mapped, spared
 from torch_metaltile.manifest.validate import bad_calls
 from torch_metaltile.manifest.verify import check_outputs, verify
 
@@ -188,7 +188,7 @@ def test_autocast_narrows_only_the_ops_with_a_matrix_product(entry, device):
     )
     arguments = build(case, device)
     with torch.autocast(device, torch.bfloat16):
-        got = invoke(entry.wrapper, arguments)
+        got = invoke(entry.wrapper, spared(entry, arguments))
     cast = {name: mapped(arguments[name], torch.Tensor.bfloat16) for name in entry.autocast}
     for y, expected in zip(got, invoke(entry.wrapper, arguments | cast), strict=True):
         assert_same_bits(y, expected)
@@ -249,7 +249,9 @@ def test_zeros_that_have_no_memory_are_read_as_zeros(entry):
     name = next(iter(arguments))
     lazy = mapped(arguments[name], lambda t: torch._efficientzerotensor(t.shape, dtype=t.dtype))
     stored = mapped(arguments[name], torch.zeros_like)
-    got, expected = (invoke(entry.wrapper, arguments | {name: x}) for x in (lazy, stored))
+    got, expected = (
+        invoke(entry.wrapper, spared(entry, arguments) | {name: x}) for x in (lazy, stored)
+    )
     torch.testing.assert_close(got, expected)
 
 

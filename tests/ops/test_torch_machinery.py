@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 import torch_metaltile as mt
 from torch_metaltile import machine
-from torch_metaltile.manifest.calls import build, differentiable, invoke
+from torch_metaltile.manifest.calls import build, differentiable, invoke, spared
 from torch_metaltile.manifest.verify import check_gradients, check_outputs
 
 from ..helpers import DISTINCT, ENTRIES, assert_same_bits, each, kernels_of, python, typical
@@ -51,7 +51,7 @@ def test_one_dynamic_graph_serves_other_sizes(entry, device):
         sized = case.changed(**{grown: size})
         arguments = build(sized, device)
         graphs.clear()
-        check_outputs(sized, arguments, invoke(compiled, arguments))
+        check_outputs(sized, arguments, invoke(compiled, spared(entry, arguments)))
     assert graphs == []
     check_gradients(case, build(case, device), compiled)
 
@@ -68,7 +68,7 @@ def test_export(entry, device):
 
     program = torch.export.export(Module(), (tensors,))
     assert f"metaltile.{entry.name}" in str(program.graph)
-    check_outputs(case, arguments, program.module()(tensors))
+    check_outputs(case, arguments, program.module()(spared(entry, tensors)))
 
 
 def test_an_export_loads_after_our_import(tmp_path):

@@ -54,7 +54,8 @@ def is_used_on(device, variant):
 
 def is_always_aligned(variant):
     """Codes of an odd width are loaded a word at a time, and the result is a new tensor."""
-    return variant.name in ("unpack_Int1", "unpack_Int3", "unpack_Int5")
+    by_words = variant.name in ("unpack_Int1", "unpack_Int3", "unpack_Int5")
+    return by_words or variant.kernel.name == "sequence_bounds"  # which has no vector access
 
 
 def cases_in(family):

@@ -42,10 +42,10 @@ def test_every_fusion_of_a_family_is_used(family, device):
     report = mt.patch(ours)
     rows = report.rows()
     assert all(verdict.used for row in rows for verdict in row.verdicts.values())
-    assert {reason for row in rows for reason in row.refusals} <= {"it has linear attention"}
+    assert not any(row.refusals for row in rows) and not report.left
     unused = {row.fuses for row in rows} - {row.fuses for row in rows if row.verdicts}
-    assert unused == {"loss of the logits"}  # the other loss ran
-    assert all("DeltaNet" in name for name, _ in report.left)
+    # The other loss ran, and no row was packed.
+    assert unused - {"packed rows, kept apart"} == {"loss of the logits"}
 
 
 @each_family

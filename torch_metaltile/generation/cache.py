@@ -270,6 +270,9 @@ class StepCache(Cache):
             else:
                 for state, value in zip(_states(theirs), _states(own), strict=True):
                     state.copy_(value)
+                # A step on our kernels does not count its tokens here, which would take a launch.
+                if hasattr(theirs, "cumulative_length_linear"):
+                    theirs.cumulative_length_linear.fill_(length)
 
     def spoil_vacant(self, length: int) -> None:
         """Puts large values where no token is, so that a mask that lets them in is noticed."""

@@ -30,6 +30,11 @@ def tensor_for(
     stored = [shape[d] for d in order]
     if generator is None:
         data = torch.empty(stored, dtype=dtype, device=device)
+    elif spec.cuts:
+        total = int(spec.cuts(case.values))
+        data = torch.randint(total + 1, stored, generator=generator, device=generator.device)
+        data[0], data[-1] = 0, total
+        data = data.sort().values.to(device, dtype)
     elif dtype == torch.int32 and not spec.values:
         source = generator.device
         data = torch.randint(
@@ -78,6 +83,11 @@ def bound(
 
 def mapped(arguments: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     return tree_map_only(Tensor, change, arguments)
+
+
+def spared(entry: Entry, arguments: Arguments) -> Arguments:
+    """With copies of the inputs that the op writes, so that a call leaves these as they are."""
+    return arguments | {name: arguments[name].clone() for name in entry.written}
 
 
 def differentiable(entry: Entry, arguments: Arguments) -> Iterator[tuple[str, Tensor]]:

@@ -131,8 +131,9 @@ def _expressions(entry: Entry) -> Iterator[tuple[str, Expression]]:
             for part in ("shape", "values"):
                 yield from ((f"{group}.{name}.{part}", e) for e in getattr(spec, part) or ())
             yield f"{group}.{name}.dtype", spec.dtype
-            if spec.when:
-                yield f"{group}.{name}.when", spec.when
+            for part in ("when", "cuts"):
+                if expression := getattr(spec, part):
+                    yield f"{group}.{name}.{part}", expression
     yield from ((f"rules[{i}].holds", rule.holds) for i, rule in enumerate(entry.rules))
     for pair in entry.tolerance.roundings.items():
         yield from (("tolerance.roundings", expression) for expression in pair)

@@ -32,6 +32,7 @@ class TensorSpec:
     when: Expression | None = None
     count: int | None = None
     values: list[Expression] | None = None
+    cuts: Expression | None = None
     order: list[int] | None = None
     gradient: bool = True
     written: bool = False

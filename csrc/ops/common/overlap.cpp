@@ -73,4 +73,19 @@ bool overlap_partly(const at::Tensor& a, const at::Tensor& b) {
   return reaches(steps.begin(), reach_a + reach_b, second.offset - first.offset + reach_b, budget);
 }
 
+void check_writable(const Call& call, const char* name, const Tensor& cache,
+                    c10::ArrayRef<Tensor> others) {
+  if (!needs_work(cache)) return;
+  REQUIRE(call, !overlaps_itself(cache), "the elements of ", name,
+          " must not share memory, but it has shape ", cache.sizes(), " and strides ",
+          cache.strides());
+  for (const Tensor& other : others) {
+    if (!other.defined() || other.numel() == 0 || !other.is_alias_of(cache)) continue;
+    const bool same_start =
+        other.storage_offset() * other.itemsize() == cache.storage_offset() * cache.itemsize();
+    REQUIRE(call, !same_start && !overlap_partly(cache, other), name,
+            " must share no memory with another argument");
+  }
+}
+
 } // namespace metaltile

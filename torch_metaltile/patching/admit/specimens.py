@@ -6,6 +6,7 @@ For each kind of module, a class says how to build its specimen and how to call 
 import copy
 import inspect
 from collections import OrderedDict
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,6 +33,8 @@ _SMALL = {
     "shared_expert_intermediate_size": 96,
     "num_experts": len(ROUTER_SCORES),
     "num_experts_per_tok": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 
 
@@ -112,7 +115,10 @@ class Rotary(Specimen):
             return code.stock(real.config)
 
     def example(self, module: nn.Module, code: Code, draw: Draw) -> tuple[Tensor, Arguments]:
-        given: Arguments = {"position_ids": draw.ids(4096, 10, 1)}
+        ids = draw.ids(4096, 10, 1)
+        given: Arguments = {
+            "position_ids": ids.expand(3, -1, -1) if hasattr(module, "mrope_section") else ids
+        }
         if isinstance(module.rope_type, dict):
             given["layer_type"] = next(iter(module.rope_type))
         return draw.normal(1), given
@@ -143,11 +149,51 @@ class Layer(Attention):
             return "linear attention, experts" if sparse else "linear attention"
         return "experts" if sparse else ""
 
+    def example(self, module: nn.Module, code: Code, draw: Draw) -> tuple[Tensor, Arguments]:
+        x, given = super().example(module, code, draw)
+        if (net := module._modules.get("linear_attn")) is not None:
+            given["cache" if "cache" in given else "past_key_values"] = _recurrent_cache(net, draw)
+        return x, given
+
+
+class DeltaNet(Specimen):
     def build(self, real: nn.Module, code: Code) -> nn.Module:
-        layer = super().build(real, code)
-        if hasattr(layer, "linear_attn"):
-            layer.linear_attn = LinearAttention()
-        return layer
+        net: Any = real
+        config = SimpleNamespace(
+            hidden_size=net.hidden_size,
+            linear_num_key_heads=2,
+            linear_num_value_heads=4,
+            linear_key_head_dim=net.head_k_dim,
+            linear_value_head_dim=net.head_v_dim,
+            linear_conv_kernel_dim=net.conv_kernel_size,
+            hidden_act=net.activation,
+            rms_norm_eps=0.25,
+            layer_types=["linear_attention"],
+        )
+        return code.stock(config, 0)
+
+    def example(self, module: nn.Module, code: Code, draw: Draw) -> tuple[Tensor, Arguments]:
+        x = draw.hidden(module.hidden_size)  # type: ignore[arg-type]
+        mask = (
+            torch.arange(x.shape[1], device=x.device)
+            >= torch.arange(len(x), device=x.device)[:, None]
+        )
+        given = {code.parameters[1]: _recurrent_cache(module, draw)}
+        return x, given | {"attention_mask": mask if x.shape[1] > 1 else None}
+
+
+def _recurrent_cache(net: Any, draw: Draw) -> object:
+    """Without gradients, a cache with earlier tokens. The trial compares its states afterwards."""
+    from transformers.cache_utils import Cache, LinearAttentionLayer
+
+    if torch.is_grad_enabled():
+        return None
+    layer, batch = LinearAttentionLayer(), draw.shape[0]
+    window = draw.normal(batch, net.conv_dim, net.conv_kernel_size)
+    layer.update_conv_state(window.to(draw.setting.autocast or window.dtype))
+    state = draw.normal(batch, net.num_v_heads, net.head_k_dim, net.head_v_dim).float()
+    draw.calls += [layer.conv_states[0], layer.update_recurrent_state(state)]
+    return Cache(layers=[layer] * (net.layer_idx + 1))
 
 
 class Cache:
@@ -161,15 +207,6 @@ class Cache:
     ) -> tuple[Tensor, ...]:
         self.calls.append([key, value, *args, *sorted(kwargs)])
         return tuple(torch.cat((x, x.flip(-1)), -2) for x in (key, value))
-
-
-class LinearAttention(nn.Module):
-    """Stands in for linear attention, which is never fused, and notes its keywords' names."""
-
-    def forward(self, hidden_states: Tensor, **kwargs: object) -> Tensor:
-        cache = next(value for value in kwargs.values() if isinstance(value, Cache))
-        cache.calls.append(sorted(kwargs))
-        return hidden_states.tanh()
 
 
 def _width(norm: nn.Module) -> int:

@@ -4,6 +4,7 @@ Both run on a specimen, a small module of the same class that shares nothing wit
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -107,7 +108,13 @@ def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> V
 
 
 def _original(module: nn.Module, x: Tensor, given: Arguments) -> object:
-    return module.forward(x, **given)
+    # Transformers would warn that the model runs on its slow code, which only this specimen does.
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    was, logger.disabled = logger.disabled, True
+    try:
+        return module.forward(x, **given)
+    finally:
+        logger.disabled = was
 
 
 def _compare(fusion: Fusion, real: nn.Module, setting: Setting) -> float:

@@ -77,8 +77,6 @@ def _norms(module: nn.Module, architecture: Architecture) -> tuple[Norm, Norm] |
 
 
 def attention(layer: nn.Module, architecture: Architecture) -> Attention:
-    if "linear_attn" in layer._modules:
-        raise Refusal("it has linear attention")
     module, code = bypass(layer, "self_attn", architecture.module)
     block = heads(module, code, "self_attn")
     q, k, v, out = projections(module, "q_proj", "k_proj", "v_proj", "o_proj")

@@ -67,6 +67,31 @@ class Attention(NamedTuple):
     out: Projection
 
 
+class Recurrence(NamedTuple):
+    """The part of a Gated DeltaNet that lies between its projections."""
+
+    layer_idx: int
+    cache_name: str
+    # The names of the projections before it. Qwen3-Next has two, which hold each key head's q, k, v
+    # and z, and its b and a. Qwen3.5 has one for all of q, k and v, and one each for z, b and a.
+    inputs: tuple[str, ...]
+    key_heads: int
+    key_width: int
+    value_heads: int
+    value_width: int
+    conv_weight: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    # None if the gated norm has to be called as a module.
+    norm: Norm | None
+
+
+class DeltaNet(NamedTuple):
+    inputs: tuple[Tensor, ...]
+    recurrence: Recurrence
+    out: Projection
+
+
 class MLP(NamedTuple):
     gate: Tensor
     up: Tensor

@@ -19,6 +19,13 @@ def norm(module: nn.Module, code: Code, name: str) -> Norm:
     return Norm(weight, eps, architecture.weight_offset, architecture.rounding)
 
 
+def gated_norm(module: nn.Module, name: str) -> Norm:
+    activation = getattr(module, "activation", "silu")
+    if activation not in ("silu", "swish"):
+        raise Refusal(f"the activation of {name} is {activation}")
+    return Norm(parameter(module, name), getattr(module, EPSILON_NAMES[0]), 0.0, "llama")
+
+
 def child_norm(parent: nn.Module, name: str, architecture: Architecture) -> Norm:
     module, code = bypass(parent, name, architecture.module)
     return norm(module, code, name)

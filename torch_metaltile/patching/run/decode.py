@@ -11,7 +11,8 @@ from ...nn.packed import stored
 from ...ops.linear import gated_linear, linear, multi_linear
 from ...ops.moe import moe_down, moe_gate_up, moe_route
 from ..admit.specimens import Arguments
-from ..read.blocks import MLP, Attention, Mixture, Norm
+from ..read.blocks import MLP, Attention, DeltaNet, Mixture, Norm
+from . import delta
 from .attention import between_projections
 from .norms import normalised
 from .route import is_prompt
@@ -19,7 +20,7 @@ from .route import is_prompt
 
 class AttentionHalf(NamedTuple):
     norm: Norm
-    attention: Attention
+    attention: Attention | DeltaNet
 
 
 class FeedForwardHalf(NamedTuple):
@@ -35,7 +36,10 @@ def _input(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor | None]:
 def attention(
     module: nn.Module, half: AttentionHalf, x: Tensor, residual: Tensor | None, given: Arguments
 ) -> Tensor:
-    norm, (q, k, v, heads, out) = half
+    norm, block = half
+    if isinstance(block, DeltaNet):
+        return _delta_net(module, norm, block, x, residual, given)
+    q, k, v, heads, out = block
     x, weight = _input(norm, x)
     biases = None if q.bias is None else [q.bias, k.bias, v.bias]
     matrices = [stored(q.weight), stored(k.weight), stored(v.weight)]
@@ -44,6 +48,23 @@ def attention(
     )
     y, _ = between_projections(module, heads, query, key, value, given)
     return linear(y, stored(out.weight), out.bias, residual)
+
+
+def _delta_net(
+    module: nn.Module,
+    norm: Norm,
+    block: DeltaNet,
+    x: Tensor,
+    residual: Tensor | None,
+    given: Arguments,
+) -> Tensor:
+    x, weight = _input(norm, delta.without_padding(x, given))
+    matrices, offset = [stored(matrix) for matrix in block.inputs], norm.weight_offset
+    inputs: list[Tensor] = []
+    for i in range(0, len(matrices), 2):
+        inputs += multi_linear(x, matrices[i : i + 2], None, weight, norm.eps, weight_offset=offset)
+    y = delta.between_projections(module, block.recurrence, inputs, given)
+    return linear(y, stored(block.out.weight), block.out.bias, residual)
 
 
 def feed_forward(half: FeedForwardHalf, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -11,13 +11,14 @@ from ..admit.setting import Setting, setting_of
 from ..admit.specimens import Arguments
 from ..admit.trial import Rivals
 from ..read import attention as read_attention
+from ..read import delta as read_delta
 from ..read import feed_forward as read_feed_forward
-from ..read.blocks import MLP, Layer, Mixture, Refusal
+from ..read.blocks import MLP, Attention, DeltaNet, Layer, Mixture, Refusal
 from ..read.code import Code
 from ..read.kept import kept
 from ..read.leaves import child_norm, require_one_dtype
 from ..read.modules import has_experts, own_code, unexpected
-from . import decode
+from . import decode, delta
 from .attention import is_usual_call
 from .decode import AttentionHalf, FeedForwardHalf
 from .norms import added_and_normalised
@@ -52,7 +53,7 @@ def _run(
     elif layer.sandwich:
         branch = decode.attention(_self_attn(module), first, x, None, given)
     else:
-        x = decode.attention(_self_attn(module), first, x, x, given)
+        x = decode.attention(_self_attn(module), first, x, x, _for_mixer(module, layer, given))
     if layer.sandwich:
         branch = part(module, "post_attention_layernorm")(branch)
 
@@ -70,18 +71,23 @@ def _run(
 
 
 def _self_attn(module: nn.Module) -> nn.Module:
-    return cast(nn.Module, module._modules["self_attn"])
+    return cast(nn.Module, module._modules.get("linear_attn") or module._modules["self_attn"])
+
+
+def _for_mixer(module: nn.Module, layer: Layer, given: Arguments) -> Arguments:
+    if "linear_attn" in module._modules:
+        given.pop("position_embeddings")
+        given.pop("position_ids", None)
+        cache = given.pop(layer.cache_name, None)
+        given["cache" if layer.cache_name == "cache" else "cache_params"] = cache
+    return given
 
 
 def _mix(module: nn.Module, layer: Layer, x: Tensor, given: Arguments) -> Tensor:
     if "linear_attn" not in module._modules:
         mask = given.pop("attention_mask", None)
         return part(module, "self_attn")(hidden_states=x, attention_mask=mask, **given)[0]
-    given.pop("position_embeddings")
-    given.pop("position_ids", None)
-    cache = given.pop(layer.cache_name, None)
-    given["cache" if layer.cache_name == "cache" else "cache_params"] = cache
-    return part(module, "linear_attn")(hidden_states=x, **given)
+    return part(module, "linear_attn")(hidden_states=x, **_for_mixer(module, layer, given))
 
 
 def _add_and_normalise(
@@ -105,13 +111,20 @@ class AttentionHalfRoute(Route[AttentionHalf]):
 
     def read(self, module: nn.Module, code: Code) -> AttentionHalf:
         assert code.architecture is not None
-        block = read_attention.attention(module, code.architecture)
+        block: Attention | DeltaNet
+        if "linear_attn" in module._modules:
+            block = read_delta.delta_net(module, "linear_attn", code.architecture)
+        else:
+            block = read_attention.attention(module, code.architecture)
         norm = child_norm(module, "input_layernorm", code.architecture)
-        require_one_dtype(block.q.weight, norm.weight)
+        require_one_dtype(block.out.weight, norm.weight)
         return AttentionHalf(norm, block)
 
     def matrices(self, block: AttentionHalf) -> dict[str, Tensor]:
-        q, k, v, _, out = block.attention
+        if isinstance(net := block.attention, DeltaNet):
+            named = dict(zip(net.recurrence.inputs, net.inputs, strict=True))
+            return {**named, "out_proj": net.out.weight}
+        q, k, v, _, out = net
         return {"q_proj": q.weight, "k_proj": k.weight, "v_proj": v.weight, "o_proj": out.weight}
 
     def run(self, module: nn.Module, block: AttentionHalf, x: Tensor, given: Arguments) -> Tensor:
@@ -123,7 +136,9 @@ class AttentionHalfRoute(Route[AttentionHalf]):
         x, given = self.specimen.example(module, code, draw)
         del given[layer.cache_name]
         return Rivals(
-            lambda: decode.attention(_self_attn(module), half, x, x, dict(given)),
+            lambda: decode.attention(
+                _self_attn(module), half, x, x, _for_mixer(module, layer, dict(given))
+            ),
             lambda: x + _mix(module, layer, part(module, "input_layernorm")(x), dict(given)),
         )
 
@@ -204,7 +219,11 @@ class LayerRoute(Route[Layer]):
             plan = self._plan(patch.ledger, module, code, setting, few)
         if plan is None or not is_usual_call(plan.layer.cache_name, x, given):
             return None
-        return _run(module, plan.layer, x, given, plan.first, plan.second)
+        first = plan.first
+        if first is not None and isinstance(first.attention, DeltaNet):
+            recurrence = first.attention.recurrence._replace(cache_name=plan.layer.cache_name)
+            first = first if delta.is_usual_call(recurrence, x, given) else None
+        return _run(module, plan.layer, x, given, first, plan.second)
 
     def _plan(
         self, ledger: Ledger, module: nn.Module, code: Code, setting: Setting, few: Setting | None

@@ -9,7 +9,7 @@ from ...ops.norm import add_rms_norm, rms_norm
 from ..admit import specimens
 from ..admit.specimens import Arguments
 from ..read import leaves
-from ..read.blocks import Norm, Refusal
+from ..read.blocks import Norm
 from ..read.code import Code
 from ..read.modules import parameter
 from .route import Route
@@ -55,10 +55,7 @@ class GatedNormRoute(NormRoute):
     fuses = "norm and gate"
 
     def read(self, module: nn.Module, code: Code) -> Norm:
-        activation = getattr(module, "activation", "silu")
-        if activation not in ("silu", "swish"):
-            raise Refusal(f"its activation is {activation}")
-        return Norm(parameter(module, "it"), getattr(module, leaves.EPSILON_NAMES[0]), 0.0, "llama")
+        return leaves.gated_norm(module, "it")
 
     def suits(self, module: nn.Module, block: Norm, x: Tensor, given: Arguments) -> bool:
         return type(given.get("gate")) is Tensor and x.shape[-1:] == block.weight.shape

@@ -25,7 +25,7 @@ class RotaryRoute(Route[nn.Module]):
         return module
 
     def suits(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> bool:
-        positions = given.get("position_ids")
+        positions = _positions(given)
         return (
             not (torch.is_grad_enabled() or torch.compiler.is_compiling())
             and type(positions) is Tensor
@@ -35,7 +35,14 @@ class RotaryRoute(Route[nn.Module]):
         )
 
     def run(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> object:
-        return rope_angles(given["position_ids"], *_frequencies(module, given), out_dtype=x.dtype)
+        return rope_angles(_positions(given), *_frequencies(module, given), out_dtype=x.dtype)
+
+
+def _positions(given: Arguments) -> Any:
+    """Multimodal RoPE has a position along each of three axes, and in a text they are one."""
+    positions = given.get("position_ids")
+    is_repeated = type(positions) is Tensor and positions.dim() == 3 and positions.stride(0) == 0
+    return positions[0] if is_repeated else positions  # type: ignore[index]
 
 
 def _frequencies(module: nn.Module, given: Arguments) -> tuple[Tensor, Any]:

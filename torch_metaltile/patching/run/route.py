@@ -67,6 +67,9 @@ class Route(Generic[Block]):
         """Those that it hands to the ops, by their paths in the specimen, or the ends of those."""
         return {}
 
+    def setting(self, block: Block, x: Tensor, given: Arguments) -> Setting:
+        return setting_of(x, self.weight_dtype(block, x)).with_formats(self.matrices(block))
+
     def run(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> object:
         raise NotImplementedError
 
@@ -82,8 +85,7 @@ class Route(Generic[Block]):
         block = self.try_read(module, code) if type(x) is Tensor else None
         if block is None or not self.suits(module, block, x, given):
             return None
-        setting = setting_of(x, self.weight_dtype(block, x)).with_formats(self.matrices(block))
-        admitted = patch.ledger.admits(self, module, code.stock, setting)
+        admitted = patch.ledger.admits(self, module, code.stock, self.setting(block, x, given))
         return self.run(module, block, x, given) if admitted else None
 
     def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object:

@@ -20,7 +20,7 @@ def routes_of(module: nn.Module) -> Routes:
     if architecture_of(stock) is None:
         return ()
     # These import transformers, which a model of one of its classes has done already.
-    from . import adapters, attention, feed_forward, head, layer, rotary
+    from . import adapters, attention, delta, feed_forward, head, layer, packing, rotary
 
     def has(*names: str) -> bool:
         return all(hasattr(module, name) for name in names)
@@ -31,13 +31,17 @@ def routes_of(module: nn.Module) -> Routes:
         return layer.ROUTES
     if has("q_proj", "k_proj", "v_proj", "o_proj"):
         return (attention.AttentionRoute(), adapters.ADAPTERS)
+    if has("conv1d", "A_log"):
+        return (delta.DeltaNetRoute(), adapters.ADAPTERS)
+    if has("layers") and any(hasattr(each, "linear_attn") for each in module.modules()):
+        return (packing.PackingRoute(),)
     if has("gate_proj", "up_proj", "down_proj"):
         return (feed_forward.MLPRoute(), adapters.ADAPTERS)
     if has("gate_up_proj", "down_proj"):
         return (feed_forward.ExpertsRoute(),)
     if has("experts", "shared_expert"):
         return (feed_forward.SharedExpertRoute(),)
-    if has("rope_type", "config") and not has("mrope_section"):
+    if has("rope_type", "config"):
         return (rotary.RotaryRoute(),)
     if has("weight") and any(has(name) for name in EPSILON_NAMES):
         gated = "gate" in inspect.signature(cast(type[nn.Module], stock).forward).parameters

@@ -1,0 +1,152 @@
+"""Runs a Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next, on the fused ops."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.cache_utils import LinearAttentionLayer
+
+from ..._native import ops
+from ...generation.cache import StepCache
+from ...ops.delta import gated_delta_rule, gated_delta_step
+from ..admit import specimens
+from ..admit.setting import Setting, setting_of
+from ..admit.specimens import Arguments
+from ..read import delta as read
+from ..read.blocks import Recurrence
+from ..read.code import Code
+from .adapters import project
+from .route import Route, part
+
+# The names that the cache has had in transformers' releases.
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+
+
+class _Inputs(NamedTuple):
+    """Views of the projections' results, each `[B, T, key heads, ...]`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    z: Tensor
+    b: Tensor
+    a: Tensor
+
+
+def _split(block: Recurrence, inputs: Sequence[Tensor]) -> _Inputs:
+    heads, keys = block.key_heads, block.key_width
+    sharing = block.value_heads // heads
+    values = sharing * block.value_width
+    if len(inputs) == 2:
+        qkvz, ba = [x.unflatten(2, (heads, -1)) for x in inputs]
+        q, k, v, z = qkvz.split([keys, keys, values, values], 3)
+        b, a = ba.chunk(2, 3)
+    else:
+        qkv = inputs[0].split([heads * keys, heads * keys, heads * values], 2)
+        q, k, v, z, b, a = [x.unflatten(2, (heads, -1)) for x in (*qkv, *inputs[1:])]
+    return _Inputs(q, k, v.unflatten(3, (sharing, -1)), z.unflatten(3, (sharing, -1)), b, a)
+
+
+def is_usual_call(block: Recurrence, x: Tensor, given: Arguments) -> bool:
+    """A cache that keeps past states, to be rolled back, is left to the original."""
+    if any(name in given for name in _CACHE_NAMES if name != block.cache_name):
+        return False
+    if x.dim() != 3 or x.numel() == 0:
+        return False
+    cache, is_packed = given.get(block.cache_name), given.get("seq_idx") is not None
+    if cache is None:
+        return is_packed or given.get("cu_seq_lens_q") is None
+    layer = cache.layers[block.layer_idx]
+    if is_packed or given.get("cu_seq_lens_q") is not None:
+        return False
+    return type(layer) is LinearAttentionLayer and not layer.record_past
+
+
+def without_padding(x: Tensor, given: Arguments) -> Tensor:
+    mask = given.get("attention_mask")
+    return x if mask is None else (x * mask[:, :, None]).to(x.dtype)
+
+
+def _is_step(block: Recurrence, x: Tensor, cache: Any) -> bool:
+    return (
+        cache is not None
+        and x.shape[1] == 1
+        and not torch.is_grad_enabled()
+        and cache.layers[block.layer_idx].has_previous_state[0]
+    )
+
+
+def between_projections(
+    module: nn.Module, block: Recurrence, inputs: Sequence[Tensor], given: Arguments
+) -> Tensor:
+    """From the results of `block.inputs` to the input of out_proj."""
+    cache, (B, T, _), dtype = given.get(block.cache_name), inputs[0].shape, inputs[0].dtype
+    parts, weight = _split(block, inputs), block.conv_weight.squeeze(1)
+    layer = None if cache is None else cache.layers[block.layer_idx]
+    state = layer.recurrent_states[0] if layer is not None and layer.has_previous_state[0] else None
+    if (
+        _is_step(block, inputs[0], cache)
+        and block.norm is not None
+        and weight.dtype == block.norm.weight.dtype == layer.conv_states[0].dtype == dtype
+        and state.dtype == torch.float32
+    ):
+        if type(cache) is not StepCache and hasattr(cache, "increase_count"):
+            cache.increase_count(block.layer_idx, 0)
+        q, k, v, z, b, a = [x.squeeze(1) for x in parts]
+        weights = weight, block.a_log, block.dt_bias, block.norm.weight
+        y = gated_delta_step(
+            q, k, v, z, a, b, *weights, layer.conv_states[0], state, block.norm.eps
+        )
+        return y.view(B, 1, -1)
+
+    mixed = inputs[0] if len(inputs) > 2 else torch.cat([x.flatten(2) for x in parts[:3]], 2)
+    if cache is not None:
+        taps = weight.shape[1]
+        mixed = cache.update_conv_state(mixed.mT, block.layer_idx, conv_kernel_size=taps).mT
+    starts, cu_seqlens = _starts(given.get("seq_idx"), B), given.get("cu_seq_lens_q")
+    mixed = ops().conv_forward(mixed, weight, None, starts, True)
+    mixed = mixed if mixed.shape[1] == T else mixed[:, -T:]
+    keys = block.key_heads * block.key_width
+    q, k, v = mixed.split([keys, keys, mixed.shape[2] - 2 * keys], 2)
+    q, k = [x.unflatten(2, (block.key_heads, -1)) for x in (q, k)]
+    g = -block.a_log.float().exp() * F.softplus(parts.a.flatten(2).float() + block.dt_bias)
+    if starts is not None and cu_seqlens is None:
+        g = g.masked_fill(starts[..., None], -torch.inf)  # which clears the state
+    if state is not None:
+        state = state.to(torch.float32, copy=torch.is_grad_enabled())  # the cache overwrites it
+    v, beta = v.unflatten(2, (block.value_heads, -1)), parts.b.flatten(2).sigmoid()
+    o, state = gated_delta_rule(q, k, v, g, beta, state, cu_seqlens=cu_seqlens)
+    del mixed, q, k, v
+    if cache is not None:
+        cache.update_recurrent_state(state, block.layer_idx)
+    width = block.value_width
+    return part(module, "norm")(o.view(-1, width), parts.z.reshape(-1, width)).view(B, T, -1)
+
+
+def _starts(seq_idx: Tensor | None, batch: int) -> Tensor | None:
+    """True at each token that begins a packed sequence, other than a row's first."""
+    if seq_idx is None:
+        return None
+    return (seq_idx.diff(prepend=seq_idx[:, :1]) != 0).expand(batch, -1)
+
+
+class DeltaNetRoute(Route[Recurrence]):
+    fuses = "convolution and gated delta rule"
+    specimen = specimens.DeltaNet()
+
+    def read(self, module: nn.Module, code: Code) -> Recurrence:
+        return read.recurrence(module, code, "it")
+
+    def suits(self, module: nn.Module, block: Recurrence, x: Tensor, given: Arguments) -> bool:
+        return is_usual_call(block, x, given)
+
+    def setting(self, block: Recurrence, x: Tensor, given: Arguments) -> Setting:
+        is_step = _is_step(block, x, given.get(block.cache_name))
+        return setting_of(x, block.conv_weight.dtype)._replace(tokens=int(is_step))
+
+    def run(self, module: nn.Module, block: Recurrence, x: Tensor, given: Arguments) -> Tensor:
+        x = without_padding(x, given)
+        y = between_projections(module, block, [project(module, n, x) for n in block.inputs], given)
+        return project(module, "out_proj", y)

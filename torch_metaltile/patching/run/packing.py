@@ -1,0 +1,91 @@
+"""Keeps apart the sequences that are packed into the rows of a model with linear attention.
+
+Transformers' attention finds them by `position_ids`, and its linear attention by `seq_idx` and
+`cu_seq_lens_q`. A call may have any of the three, so the others are added before the model runs.
+"""
+
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ...generation.request import CACHE_NAMES
+from ..admit.specimens import Arguments, Specimen
+from ..read.code import Code
+from .route import Patch, Route
+
+
+def _text_positions(positions: Tensor | None) -> Tensor | None:
+    """Multimodal positions are `[3, B, T]`, or `[4, B, T]` with those of the text in front."""
+    if positions is None or positions.dim() == 2:
+        return positions
+    return positions[0] if len(positions) == 4 else None
+
+
+def _marked_starts(given: Arguments, rows: Tensor) -> Tensor | None:
+    """True at each sequence's first token, by `cu_seq_lens_q` or `seq_idx`."""
+    (B, T), ends, ids = rows.shape[:2], given.get("cu_seq_lens_q"), given.get("seq_idx")
+    if ends is not None:
+        tokens = torch.arange(B * T, device=rows.device, dtype=ends.dtype)
+        ids = torch.searchsorted(ends.to(rows.device), tokens, right=True).view(B, T)
+    return None if ids is None else F.pad(ids.diff() != 0, (1, 0), value=True).expand(B, T)
+
+
+def _starts_by_position(given: Arguments, rows: Tensor) -> Tensor | None:
+    """As for transformers' attention: where a position does not follow the last, with no mask."""
+    positions = _text_positions(given.get("position_ids"))
+    if positions is None or any(given.get(n) is not None for n in ("attention_mask", *CACHE_NAMES)):
+        return None
+    # A compiled call cannot look, and so takes a call that may want a cache to be unpacked.
+    if given.get("use_cache") or (is_compiling() and given.get("use_cache") is None):
+        return None
+    breaks = positions.diff() != 1
+    if not is_compiling() and not breaks.any():
+        return None
+    return F.pad(breaks, (1, 0), value=True).expand(rows.shape[:2])
+
+
+def _require_plain(given: Arguments) -> None:
+    mask = given.get("attention_mask")
+    if any(given.get(name) is not None for name in CACHE_NAMES):
+        raise ValueError("packed rows cannot go on from a cache, which has one state for each row")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2 and mask.all()):
+        raise ValueError("packed rows take no attention_mask; make the padding a sequence instead")
+
+
+class PackingRoute(Route[nn.Module]):
+    fuses = "packed rows, kept apart"
+    when = "calls that mark them by position_ids, cu_seq_lens_q or seq_idx"
+    specimen = Specimen()
+
+    def read(self, module: nn.Module, code: Code) -> nn.Module:
+        """The original runs, with more arguments, so there is nothing to read or to try."""
+        return module
+
+    def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
+        rows = given.get("inputs_embeds" if given.get("input_ids") is None else "input_ids")
+        if rows is None or rows.shape[1] < 2:
+            return None
+        starts = _marked_starts(given, rows)
+        if starts is not None:
+            _require_plain(given)
+        elif (starts := _starts_by_position(given, rows)) is None:
+            return None
+
+        (B, T), positions = starts.shape, given.get("position_ids")
+        ids = starts.cumsum(1, dtype=torch.int32) - 1
+        within = torch.arange(T, device=ids.device) - torch.searchsorted(ids, ids)
+        if positions is None or not hasattr(module.rotary_emb, "mrope_section"):
+            # RoPE depends only on distances, which stay as they were within a sequence.
+            given["position_ids"] = within
+        else:
+            axes = positions[-3:] if positions.dim() == 3 else positions
+            given["position_ids"] = torch.cat((within[None], axes.expand(3, B, T)))
+        # Sequences of known lengths run side by side. A compiled call has to go without.
+        if not is_compiling():
+            firsts = starts.flatten().nonzero()[:, 0].int()
+            given.setdefault("cu_seq_lens_q", F.pad(firsts, (0, 1), value=B * T))
+        given.update(seq_idx=ids, attention_mask=None, use_cache=False)
+        return cast(Any, code.stock).forward(module, **given)
