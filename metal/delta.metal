@@ -10,6 +10,7 @@
 // columns, so `delta_across` runs both recurrences again on the transposed matrices, given u and
 // dv. No step is inverted, and no token's state is stored. docs/delta.md has the whole scheme.
 #include "activations.h"
+#include "ahead.h"
 #include "report.h"
 #include "sequences.h"
 #include "state.h"
@@ -74,11 +75,53 @@ template <typename T>
   }
 }
 
-// One recurrence, for a block of the columns of one head of one sequence.
-//
-// Forward, x is v, and it gives o as y, or else p as `dots` and each segment's first S as `kept`.
-// In `Reverse`, x is do, and it gives f as `dots` and each segment's last D as `kept`.
-template <bool Reverse, typename T, int D>
+// Where a sweep finds the inputs of one head of one sequence.
+template <typename T>
+struct SweepInputs {
+  device const T* q;
+  device const T* k;
+  device const T* x;
+  device const float* gates;
+  uint count; // of its tokens
+};
+
+// A thread's part of one token's k and q, and of its x and gates, on their way to a stage.
+template <typename T>
+struct KeysAhead {
+  Ahead<T> k, q;
+  float k_scale, q_scale;
+};
+template <typename T>
+struct ValuesAhead {
+  Ahead<T> x;
+  float gates[3];
+};
+
+// A token past the sequence's end is all zeros, and does not decay: it changes nothing.
+template <typename T>
+INLINE KeysAhead<T> keys_of(SweepInputs<T> in, uint token, uint column, constant SweepParams& p) {
+  const bool exists = token < in.count;
+  const Slot<PackOf<T>> s = slot_at<PackOf<T>>(column, exists ? p.shape.key_width : 0);
+  device const float* gates = in.gates + row_of(p.shape, token, 0, GATES);
+  return {load_ahead(in.k + token * p.k.token, s), load_ahead(in.q + token * p.q.token, s),
+          load_one(gates + K_SCALE, exists), load_one(gates + Q_SCALE, exists)};
+}
+template <typename T>
+INLINE ValuesAhead<T> values_of(SweepInputs<T> in,
+                                uint token,
+                                uint column,
+                                constant SweepParams& p) {
+  const bool exists = token < in.count;
+  const Slot<PackOf<T>> s = slot_at<PackOf<T>>(column, exists ? p.shape.value_width : 0);
+  device const float* gates = in.gates + row_of(p.shape, token, 0, GATES);
+  return {load_ahead(in.x + token * p.x.token, s),
+          {exists ? gates[DECAY] : 1.0f, load_one(gates + BETA, exists),
+           load_one(gates + OVERLAP, exists)}};
+}
+
+// One recurrence, for a block of the columns of one head of one sequence. x is v or do. A
+// SWEEP_OUTPUT writes y, and the other kinds `dots` and `kept`.
+template <int Kind, typename T, int D>
 [[max_total_threads_per_threadgroup(MAX_THREADS)]] kernel void delta_sweep(
     device const T* q [[buffer(0)]],
     device const T* k [[buffer(1)]],
@@ -96,7 +139,9 @@ template <bool Reverse, typename T, int D>
   typedef State<D, SWEEP_THREAD_COLUMNS, SWEEP_COLUMNS> S;
   typedef typename S::Row Row;
   typedef PackOf<T> P;
-  constexpr int TOKENS = 2048 / D;                      // in a stage
+  constexpr bool REVERSE = Kind == SWEEP_REVERSE, GPU = SIMD_WIDTH > 1;
+  // The tokens of a stage, and those of a turn, whose steps a GPU's compiler can then overlap.
+  constexpr int TOKENS = 2048 / D, TURN = GPU ? 4 : 1;
   threadgroup real vectors[TOKENS][2 * D / REAL_WIDTH]; // k and q
   threadgroup real given[TOKENS][S::columns / REAL_WIDTH];
   threadgroup float numbers[TOKENS][4];
@@ -108,58 +153,84 @@ template <bool Reverse, typename T, int D>
   const uint from = min(p.from, sequence.count), to = min(p.to, sequence.count);
   if (p.resumes && from == to) return;
   const Seat seat = seat_of<S>(block, tid, shape.key_width, shape.value_width);
-  const bool keeps = Reverse || is_given(p.kept);
+  const SweepInputs<T> in = {q + offset_of(p.q, sequence.begin, head / shape.sharing),
+                             k + offset_of(p.k, sequence.begin, head / shape.sharing),
+                             x + offset_of(p.x, sequence.begin, head),
+                             gates + row_of(shape, sequence.begin, head, GATES), to};
+  const uint stride = shape.heads * shape.value_width; // of the results
 
   S state;
   const uint64_t own = state_of(shape, index, head);
   device const float* before = p.resumes ? last + own : initial + own;
   load_state(state, before, p.resumes || is_given(p.initial), seat);
+
+  // Turn n runs stage n - 1, while a GPU fetches the inputs of stage n.
   const uint stages = (to - from + TOKENS - 1) / TOKENS;
-  for (uint n = 0; n < stages; ++n) {
-    const uint first = from + (Reverse ? stages - 1 - n : n) * TOKENS;
-    const uint count = min(to - first, uint(TOKENS)), token = sequence.begin + first;
-    const uint edge = Reverse ? first + count : first;
-    if (keeps && (edge % SEGMENT_TOKENS == 0 || edge == sequence.count))
+  for (uint n = 0, first = 0, count = 0; n <= stages; ++n) {
+    const uint next = n == stages ? to : from + (REVERSE ? stages - 1 - n : n) * TOKENS;
+    KeysAhead<T> keys[GPU ? turns_for<P>(TOKENS, D, S::threads) : 1];
+    ValuesAhead<T> values[GPU ? turns_for<P>(TOKENS, S::columns, S::threads) : 1];
+    if (GPU) {
+      EACH_SPOT(at, P, TOKENS, D, S::threads, tid)
+      keys[GPU * at_turn] = keys_of(in, next + at.token, at.column, p);
+      EACH_SPOT(at, P, TOKENS, S::columns, S::threads, tid)
+      values[GPU * at_turn] = values_of(in, next + at.token, block * S::columns + at.column, p);
+    }
+
+    const uint edge = REVERSE ? first + count : first;
+    if (Kind != SWEEP_OUTPUT && n > 0 && (edge % SEGMENT_TOKENS == 0 || edge == sequence.count))
       store_state(kept + state_of(shape, sequence.first_slot + first / SEGMENT_TOKENS, head), state,
                   seat);
+    const uint64_t row = row_of(shape, sequence.begin + first, head, shape.value_width);
+    const uint steps = (count + TURN - 1) / TURN * TURN;
+    for (uint turn = 0; turn < steps; turn += TURN) {
+      Row results[TURN];
+      EACH(i, TURN) {
+        const uint t = REVERSE ? steps - 1 - turn - i : turn + i;
+        const float decay = numbers[t][DECAY], beta = numbers[t][BETA],
+                    overlap = numbers[t][OVERLAP];
+        const Row own_x = staged<Row>(given[t], seat.within);
+        Row products[2];
+        multiply<(Kind == SWEEP_OUTPUT ? 2 : 1)>(products, state, vectors[t], seat);
+        if (REVERSE) {
+          const Row rows[2] = {mad(own_x, overlap, products[0]) * (-beta * decay), own_x * decay};
+          update<2>(state, decay, vectors[t], rows, seat);
+          results[i] = products[0];
+        } else {
+          const Row predicted = products[0] * decay, u = (own_x - predicted) * beta;
+          update<1>(state, decay, vectors[t], &u, seat);
+          results[i] = Kind == SWEEP_OUTPUT ? mad(u, overlap, products[1] * decay) : predicted;
+        }
+      }
+      // Apart from the steps, since the branch around a store would keep them from overlapping.
+      EACH(i, TURN) {
+        const uint t = REVERSE ? steps - 1 - turn - i : turn + i;
+        if (Kind == SWEEP_OUTPUT)
+          store(y + row + t * stride, stored_slot<S>(seat, t < count), results[i]);
+        if (Kind != SWEEP_OUTPUT)
+          store(dots + row + t * stride, stored_slot<S>(seat, t < count), results[i]);
+      }
+    }
+    if (n == stages) break;
 
     threadgroup_barrier(mem_flags::mem_threadgroup);
     EACH_SPOT(at, P, TOKENS, D, S::threads, tid) {
-      const uint t = token + min(at.token, count - 1), key_head = head / shape.sharing;
-      const Slot<P> s = slot_at<P>(at.column, shape.key_width);
-      device const float* gate = gates + row_of(shape, t, head, GATES);
-      stage(vectors[at.token], at.column, load(k + offset_of(p.k, t, key_head), s) * gate[K_SCALE]);
-      stage(vectors[at.token], D + at.column,
-            load(q + offset_of(p.q, t, key_head), s) * gate[Q_SCALE]);
+      const KeysAhead<T> both =
+          GPU ? keys[GPU * at_turn] : keys_of(in, next + at.token, at.column, p);
+      stage(vectors[at.token], at.column, arrived<T>(both.k) * both.k_scale);
+      if (Kind != SWEEP_REPLAY)
+        stage(vectors[at.token], D + at.column, arrived<T>(both.q) * both.q_scale);
     }
     EACH_SPOT(at, P, TOKENS, S::columns, S::threads, tid) {
-      const uint t = token + min(at.token, count - 1);
-      const Slot<P> s = slot_at<P>(block * S::columns + at.column, shape.value_width);
-      stage(given[at.token], at.column, load(x + offset_of(p.x, t, head), s));
+      const ValuesAhead<T> all = GPU
+          ? values[GPU * at_turn]
+          : values_of(in, next + at.token, block * S::columns + at.column, p);
+      stage(given[at.token], at.column, arrived<T>(all.x));
       if (at.column == 0)
-        EACH(i, OVERLAP + 1) numbers[at.token][i] = gates[row_of(shape, t, head, GATES) + i];
+        EACH(i, 3) numbers[at.token][i] = all.gates[i];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    for (uint i = 0; i < count; ++i) {
-      const uint t = Reverse ? count - 1 - i : i;
-      const float decay = numbers[t][DECAY], beta = numbers[t][BETA], overlap = numbers[t][OVERLAP];
-      const uint64_t row = row_of(shape, token + t, head, shape.value_width);
-      const Row own_x = staged<Row>(given[t], seat.within);
-      Row products[2];
-      multiply<(Reverse ? 1 : 2)>(products, state, vectors[t], seat);
-      if (Reverse) {
-        const Row rows[2] = {mad(own_x, overlap, products[0]) * (-beta * decay), own_x * decay};
-        update<2>(state, decay, vectors[t], rows, seat);
-        store(dots + row, stored_slot<S>(seat, true), products[0]);
-      } else {
-        const Row predicted = products[0] * decay, u = (own_x - predicted) * beta;
-        update<1>(state, decay, vectors[t], &u, seat);
-        if (keeps) store(dots + row, stored_slot<S>(seat, true), predicted);
-        if (!keeps)
-          store(y + row, stored_slot<S>(seat, true), mad(u, overlap, products[1] * decay));
-      }
-    }
+    first = next, count = min(to - next, uint(TOKENS));
   }
   store_state(last + own, state, seat);
 }
@@ -489,9 +560,9 @@ template <typename T, int D>
     const float key = staged_at(vectors, row), query = staged_at(vectors, D + row);
     kk += key * key, qq += query * query, qk += query * key;
   }
-  const float k_scale = key_scale(across_lanes<Plus>(kk, S::lanes));
-  const float q_scale = query_scale(across_lanes<Plus>(qq, S::lanes), shape.key_width);
-  const float overlap = across_lanes<Plus>(qk, S::lanes) * q_scale * k_scale;
+  const float k_scale = key_scale(across_crew<S>(kk));
+  const float q_scale = query_scale(across_crew<S>(qq), shape.key_width);
+  const float overlap = across_crew<S>(qk) * q_scale * k_scale;
 
   const uint blocks = (width + S::columns - 1) / S::columns;
   real squares = splat(0.0f);
@@ -522,7 +593,7 @@ template <typename T, int D>
 
 // variants: sequence_bounds<I> for I in int int64_t
 // variants: delta_gates<T> for T in floats
-// variants: delta_sweep<Reverse, T, D> for Reverse in false true; T in floats; D in 128 256
+// variants: delta_sweep<Kind, T, D> for Kind in SWEEP_OUTPUT SWEEP_REPLAY SWEEP_REVERSE; T in floats; D in 128 256
 // variants: delta_across<Reverse, T> for Reverse in false true; T in floats
 // variants: delta_gradients<T> for T in floats
 // variants: delta_decay_gradient<F> for F in float

@@ -123,22 +123,20 @@ class Rule {
   }
 
   // Runs `delta_sweep` from `initial`, and returns the states at which it ends.
-  Tensor sweep(bool reverse, const Tensor& x, const Tensor& initial, const Tensor& y,
+  Tensor sweep(Sweep kind, const Tensor& x, const Tensor& initial, const Tensor& y,
                const Tensor& kept = {}, const Tensor& dots = {}) const {
+    constexpr const char* KINDS[] = {"SWEEP_OUTPUT", "SWEEP_REPLAY", "SWEEP_REVERSE"};
     const int64_t rows = padded_rows(shape.key_width);
     const Blocks blocks(q, rows, shape.value_width, SWEEP_THREAD_COLUMNS, SWEEP_COLUMNS);
     const Tensor last = call_.empty(states, at::kFloat);
     Launch launch(variant("delta_sweep",
-                          {reverse ? "true" : "false", q.scalar_type(),
-                           std::string_view(std::to_string(rows))}),
+                          {KINDS[kind], q.scalar_type(), std::string_view(std::to_string(rows))}),
                   q.device());
-    SweepParams p{shape,
-                  launch.strided<TokenStrides>(q),
-                  launch.strided<TokenStrides>(k),
+    SweepParams p{shape, launch.strided<TokenStrides>(q), launch.strided<TokenStrides>(k),
                   launch.strided<TokenStrides>(x),
-                  launch.other_rows(initial.defined() ? contiguous(initial) : initial),
-                  launch.other_rows(kept)};
-    launch.elements(y).elements(dots).elements(last).elements(gates).elements(bounds);
+                  launch.other_rows(initial.defined() ? contiguous(initial) : initial)};
+    launch.elements(kept).elements(y).elements(dots).elements(last).elements(gates).elements(
+        bounds);
 
     // A watchdog limits the tokens of a launch, as well as its groups.
     const Traits traits = traits_of(q);
@@ -148,7 +146,7 @@ class Rule {
         ceil_div(std::clamp<uint64_t>(allowed, 1, longest), SEGMENT_TOKENS) * SEGMENT_TOKENS;
     const int64_t slices = ceil_div(longest, step);
     for (int64_t n = 0; n < slices; ++n) {
-      const int64_t slice = reverse ? slices - 1 - n : n;
+      const int64_t slice = kind == SWEEP_REVERSE ? slices - 1 - n : n;
       p.from = slice * step, p.to = p.from + step, p.resumes = n > 0;
       // Few packed sequences can be long enough to reach a late slice.
       const int64_t mean = tokens() / shape.sequences / (shape.packed ? slice + 1 : 1) + 1;
@@ -188,7 +186,7 @@ std::tuple<Tensor, Tensor> gated_delta_rule(const Tensor& q, const Tensor& k, co
   const Tensor o = call.empty(v.sym_sizes(), v.scalar_type());
   if (!needs_work(o)) return {o, rule.unchanged(state)};
   rule.begin();
-  return {o, rule.sweep(false, rule.v, state, o)};
+  return {o, rule.sweep(SWEEP_OUTPUT, rule.v, state, o)};
 }
 
 // The gradients of q, k, v, g, beta and the state. The last three are in float32.
@@ -220,8 +218,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_back
   const Tensor predicted = rule.floats(d_o.sizes()), future = rule.floats(d_o.sizes());
   Tensor states = rule.floats({slots, shape.heads, state_size});
   Tensor gradients = rule.floats(states.sizes());
-  rule.sweep(false, rule.v, state, {}, states, predicted);
-  const Tensor d_state = rule.sweep(true, d_o, grad_state, {}, gradients, future);
+  rule.sweep(SWEEP_REPLAY, rule.v, state, {}, states, predicted);
+  const Tensor d_state = rule.sweep(SWEEP_REVERSE, d_o, grad_state, {}, gradients, future);
 
   const Tensor for_q = rule.floats({tokens, shape.heads, shape.parts, shape.key_width});
   const Tensor for_k = rule.floats(for_q.sizes());

@@ -1,5 +1,5 @@
 // Some columns of the gated delta rule's state, held from one token to the next: in a GPU's
-// registers, or a CPU's cache. The adjacent lanes of a *crew* share the rows of the same columns.
+// registers, or a CPU's cache. The lanes of a *crew* share the rows of the same columns.
 // The vectors that the state meets are staged in threadgroup memory, as floats.
 #pragma once
 #include "maths.h"
@@ -13,6 +13,8 @@ struct State {
   enum {
     rows = D,
     lanes = SIMD_WIDTH > 1 ? D / LANE_STATE_ROWS : 1,
+    // Between a crew's lanes. Adjacent lanes then read the same staged floats, which is quicker.
+    spacing = SIMD_WIDTH / lanes,
     quads = D / 4 / lanes, // a lane's rows come four at a time
     own_columns = SIMD_WIDTH > 1 ? C : CPU_STATE_COLUMNS,
     columns = SIMD_WIDTH > 1 ? Columns : CPU_STATE_COLUMNS,
@@ -33,8 +35,8 @@ struct Seat {
 
 template <typename S>
 INLINE Seat seat_of(uint block, uint tid, uint rows, uint columns) {
-  const uint within = tid / S::lanes * S::own_columns;
-  return {tid % S::lanes, within, block * S::columns + within, rows, columns};
+  const uint within = (tid / SIMD_WIDTH * S::spacing + tid % S::spacing) * S::own_columns;
+  return {tid % SIMD_WIDTH / S::spacing, within, block * S::columns + within, rows, columns};
 }
 
 // A pack at this column, in a row that ends at `end`.
@@ -115,11 +117,25 @@ INLINE Spot spot_of(uint i) {
   return {i / ACROSS, i % ACROSS * P::access_size};
 }
 
-// The threads share out the packs of Tokens vectors of Width elements.
-#define EACH_SPOT(at, P, Tokens, Width, Threads, tid)                                     \
-  IN_TILE(at##_turn, (Tokens * Width / P::access_size + Threads - 1) / Threads)           \
-    for (Spot at = spot_of<P, Width>(at##_turn * Threads + tid); at.token < uint(Tokens); \
-         at.token = Tokens)
+// The turns in which Threads threads take the packs of Tokens vectors of Width elements.
+template <typename P>
+constexpr int turns_for(int tokens, int width, int threads) {
+  return (tokens * width / P::access_size + threads - 1) / threads;
+}
+
+// `at` is the thread's spot, and `at##_turn` counts the turns.
+#define EACH_SPOT(at, P, Tokens, Width, Threads, tid)                      \
+  IN_TILE(at##_turn, turns_for<P>(Tokens, Width, Threads))                 \
+    for (Spot at = spot_of<P, Width>(at##_turn * Threads + tid % Threads); \
+         at.token < uint(Tokens); at.token = Tokens)
+
+template <typename S, typename X>
+INLINE X across_crew(X x) {
+  UNROLL for (int distance = S::spacing; distance < SIMD_WIDTH; distance *= 2) {
+    x += simd_shuffle_xor(x, ushort(distance));
+  }
+  return x;
+}
 
 // products[n] = state^T w_n, for N adjacent staged vectors. Every lane of the crew gets them.
 template <int N, typename S>
@@ -131,11 +147,8 @@ INLINE void multiply(thread typename S::Row* products,
   EACH_STATE_ROW(i, row, S, seat) {
     EACH(n, N) products[n] = mad(state.at[i], staged_at(w, n * S::rows + row), products[n]);
   }
-  UNROLL for (int distance = 1; distance < int(S::lanes); distance *= 2) {
-    EACH(n, N)
-      EACH(j, S::Row::reals)
-        products[n].v[j] += simd_shuffle_xor(products[n].v[j], ushort(distance));
-  }
+  EACH(n, N)
+    EACH(j, S::Row::reals) products[n].v[j] = across_crew<S>(products[n].v[j]);
 }
 
 // state = decay * state + the sum of w_n rows[n]^T

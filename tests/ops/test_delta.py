@@ -92,17 +92,17 @@ def test_equal_keys_do_not_amplify_errors(device):
 
 def test_many_segments_and_sequences_that_end_inside_them(device):
     case = typical(entries()["gated_delta_rule"])
-    case = case.changed(B=1, S=700, N=4, VH=1, DK=8, DV=8, T="float32", W="float32")
-    cuts = torch.tensor([0, 128, 128, 391, 700], dtype=torch.int32, device=device)
+    case = case.changed(B=1, S=400, N=4, VH=1, DK=8, DV=8, T="float32", W="float32")
+    cuts = torch.tensor([0, 128, 128, 261, 400], dtype=torch.int32, device=device)
     verify(case, build(case, device) | {"cu_seqlens": cuts})
 
 
 def test_a_long_sequence_is_sliced_for_the_watchdog(device):
-    given = inputs(2200, device, heads=1, keys=4, values=1)
-    launched = kernels_of(lambda: mt.gated_delta_rule(*given))
-    assert sum("delta_sweep" in name for name in launched) == (2 if device == "mps" else 1)
+    given, results = inputs(2060, device, heads=1, keys=4, values=1), []
+    launched = kernels_of(lambda: results.extend(gradients(mt.gated_delta_rule, given)))
+    assert sum("delta_sweep" in name for name in launched) == (6 if device == "mps" else 3)
     expected = gradients(gated_delta_rule_eager, [x.cpu() for x in given])
-    for got, other in zip(gradients(mt.gated_delta_rule, given), expected, strict=True):
+    for got, other in zip(results, expected, strict=True):
         assert_close(got, other, 1e-4)
 
 

@@ -27,7 +27,9 @@ causal_conv1d:
   tolerance: {kind: like_eager}
   bytes: x + y
   flops: 2 * B * C * S * K
-  workload_defaults: {params: {activation: silu}, dtypes: [bfloat16]}
+  workload_defaults: {params: {activation: silu}, dtypes: [bfloat16], only: gpu}
   workloads:
     - {label: qwen3.5-0.8b, dims: {B: 2, N: 1, S: 2048, K: 4, C: 6144}}
     - {label: train-qwen3.5-0.8b, dims: {B: 2, N: 1, S: 2048, K: 4, C: 6144}, backward: true}
+    - {label: 256-tokens, dims: {B: 1, N: 1, S: 256, K: 4, C: 6144}, only: cpu}
+    - {label: train-256-tokens, dims: {B: 1, N: 1, S: 256, K: 4, C: 6144}, only: cpu, backward: true}

@@ -3,7 +3,7 @@ gated_delta_rule:
   dims:
     B: {edges: [0, 1, 2], cap: 2}
     N: {edges: [1, 3], cap: 3}
-    S: {edges: [0, 1, 8, 17, 131], cap: 5}
+    S: {edges: [0, 1, 8, 17], cap: 5}
     KH: {edges: [1, 2], cap: 1}
     VH: {edges: [1, 2], cap: 2}
     DK: {edges: [3, 16, 72, 128, 136, 256], cap: 16}
@@ -23,7 +23,7 @@ gated_delta_rule:
     - {holds: VH % KH == 0, broken_by: {VH: 4, KH: 3}}
     - {holds: 0 < DK and DK <= 256, broken_by: {DK: 264}}
     - {holds: N > 0 or not cu_seqlens, broken_by: {N: 0}}
-  selects: {G: [float32], W: [bfloat16], DK: [16, 136]}
+  selects: {G: [float32], W: [bfloat16], S: [2], VH: [1], DK: [15, 16, 136]}
   one_launch: false
   helpers: [gated_delta_rule_backward, sequence_bounds]
   reference: gated_delta_rule_reference

@@ -29,6 +29,13 @@ enum Gate {
   GATES = 8
 };
 
+// What `delta_sweep` gives. S is the state, and D its gradient; see delta.metal.
+enum Sweep {
+  SWEEP_OUTPUT,  // from v: o
+  SWEEP_REPLAY,  // from v: p, and each segment's first S
+  SWEEP_REVERSE, // from do: f, and each segment's last D
+};
+
 // Of a tensor [tokens, heads, channels], in which the rows of the batch lie end to end.
 struct TokenStrides {
   int64_t token;
@@ -69,7 +76,6 @@ struct SweepParams {
   TokenStrides k;
   TokenStrides x;
   Operand initial;
-  Operand kept;
   // The tokens of each sequence that this launch takes, and whether an earlier one has left a
   // state.
   uint32_t from;
