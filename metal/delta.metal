@@ -11,6 +11,7 @@
 // dv. No step is inverted, and no token's state is stored. docs/delta.md has the whole scheme.
 #include "activations.h"
 #include "ahead.h"
+#include "hint.h"
 #include "report.h"
 #include "sequences.h"
 #include "state.h"
@@ -142,6 +143,7 @@ template <int Kind, typename T, int D>
   constexpr bool REVERSE = Kind == SWEEP_REVERSE, GPU = SIMD_WIDTH > 1;
   // The tokens of a stage, and those of a turn, whose steps a GPU's compiler can then overlap.
   constexpr int TOKENS = 2048 / D, TURN = GPU ? 4 : 1;
+  constexpr int64_t LATER = REVERSE ? -TOKENS : TOKENS;
   threadgroup real vectors[TOKENS][2 * D / REAL_WIDTH]; // k and q
   threadgroup real given[TOKENS][S::columns / REAL_WIDTH];
   threadgroup float numbers[TOKENS][4];
@@ -218,6 +220,8 @@ template <int Kind, typename T, int D>
       const KeysAhead<T> both =
           GPU ? keys[GPU * at_turn] : keys_of(in, next + at.token, at.column, p);
       stage(vectors[at.token], at.column, arrived<T>(both.k) * both.k_scale);
+      will_read(in.k + (next + at.token + LATER) * p.k.token + at.column);
+      will_read(in.q + (next + at.token + LATER) * p.q.token + at.column);
       if (Kind != SWEEP_REPLAY)
         stage(vectors[at.token], D + at.column, arrived<T>(both.q) * both.q_scale);
     }
@@ -226,6 +230,7 @@ template <int Kind, typename T, int D>
           ? values[GPU * at_turn]
           : values_of(in, next + at.token, block * S::columns + at.column, p);
       stage(given[at.token], at.column, arrived<T>(all.x));
+      will_read(in.x + (next + at.token + LATER) * p.x.token + block * S::columns + at.column);
       if (at.column == 0)
         EACH(i, 3) numbers[at.token][i] = all.gates[i];
     }
@@ -288,6 +293,11 @@ template <bool Reverse, typename T>
       device const float* gate = gates + row_of(shape, t, head, GATES);
       const P incoming = load(d_o + offset_of(p.d_o, t, head), s);
       const P missed = load(v + offset_of(p.v, t, head), s) - load(predicted + row, s);
+      const uint later = t + (Reverse ? -TOKENS : TOKENS), column = part * D + at.column;
+      will_read(d_o + offset_of(p.d_o, later, head) + column);
+      will_read(v + offset_of(p.v, later, head) + column);
+      will_read(predicted + row_of(shape, later, head, shape.value_width) + column);
+      will_read(future + row_of(shape, later, head, shape.value_width) + column);
       stage(vectors[at.token], at.column, incoming);
       stage(vectors[at.token], D + at.column,
             mad(incoming, gate[OVERLAP], load(future + row, s)) * gate[BETA]);
@@ -316,12 +326,10 @@ template <bool Reverse, typename T>
       Row products[2];
       if (Reverse) {
         const Row rows[2] = {other * decay, key * -decay};
-        multiply<1>(products, state, u, seat);
-        update<2>(state, decay, vectors[t], rows, seat);
+        multiply_and_update<1, 2>(products, u, state, decay, vectors[t], rows, seat);
         store(for_k + row, stored_slot<S>(seat, true), products[0]);
       } else {
-        multiply<2>(products, state, vectors[t], seat);
-        update<1>(state, decay, u, &key, seat);
+        multiply_and_update<2, 1>(products, vectors[t], state, decay, u, &key, seat);
         store(for_q + row, stored_slot<S>(seat, true), products[0] * decay);
         store(for_k + row, stored_slot<S>(seat, true), mad(products[1], -decay, other));
       }

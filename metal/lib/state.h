@@ -137,32 +137,45 @@ INLINE X across_crew(X x) {
   return x;
 }
 
-// products[n] = state^T w_n, for N adjacent staged vectors. Every lane of the crew gets them.
-template <int N, typename S>
-INLINE void multiply(thread typename S::Row* products,
-                     thread const S& state,
-                     threadgroup const real* w,
-                     Seat seat) {
+// One pass over the state. First products[n] = state^T left_n, for N adjacent staged vectors, in
+// every lane of the crew. Then, unless M is 0, state = decay * state + the sum of right_m
+// rows[m]^T.
+template <int N, int M, typename S>
+INLINE void multiply_and_update(thread typename S::Row* products,
+                                threadgroup const real* left,
+                                thread S& state,
+                                float decay,
+                                threadgroup const real* right,
+                                thread const typename S::Row* rows,
+                                Seat seat) {
   EACH(n, N) products[n] = filled<typename S::Row>(0.0f);
   EACH_STATE_ROW(i, row, S, seat) {
-    EACH(n, N) products[n] = mad(state.at[i], staged_at(w, n * S::rows + row), products[n]);
+    typename S::Row x = state.at[i];
+    EACH(n, N) products[n] = mad(x, staged_at(left, n * S::rows + row), products[n]);
+    x = x * decay;
+    EACH(m, M) x = mad(rows[m], staged_at(right, m * S::rows + row), x);
+    if (M > 0) state.at[i] = x;
   }
   EACH(n, N)
     EACH(j, S::Row::reals) products[n].v[j] = across_crew<S>(products[n].v[j]);
 }
 
-// state = decay * state + the sum of w_n rows[n]^T
+// The two halves of that, for an update that depends on the products.
 template <int N, typename S>
+INLINE void multiply(thread typename S::Row* products,
+                     thread S& state,
+                     threadgroup const real* w,
+                     Seat seat) {
+  multiply_and_update<N, 0>(products, w, state, 1.0f, w, products, seat);
+}
+template <int M, typename S>
 INLINE void update(thread S& state,
                    float decay,
                    threadgroup const real* w,
                    thread const typename S::Row* rows,
                    Seat seat) {
-  EACH_STATE_ROW(i, row, S, seat) {
-    typename S::Row x = state.at[i] * decay;
-    EACH(n, N) x = mad(rows[n], staged_at(w, n * S::rows + row), x);
-    state.at[i] = x;
-  }
+  typename S::Row none;
+  multiply_and_update<0, M>(&none, w, state, decay, w, rows, seat);
 }
 
 // What normalises k, and what normalises and scales q, from their sums of squares.

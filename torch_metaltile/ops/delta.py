@@ -88,7 +88,8 @@ def gated_delta_rule_reference(
         rows = [x.flatten(0, 1)[None] for x in (q, k, v, g, beta)]
         apart = [
             gated_delta_rule_reference(
-                *(x[:, begin:end] for x in rows), None if state is None else state[i : i + 1]
+                *(x[:, begin:end] for x in rows),  # type: ignore[misc]
+                state=None if state is None else state[i : i + 1],
             )
             for i, (begin, end) in enumerate(itertools.pairwise(cu_seqlens.tolist()))
         ]

@@ -82,10 +82,13 @@ def between_projections(
     module: nn.Module, block: Recurrence, inputs: Sequence[Tensor], given: Arguments
 ) -> Tensor:
     """From the results of `block.inputs` to the input of out_proj."""
-    cache, (B, T, _), dtype = given.get(block.cache_name), inputs[0].shape, inputs[0].dtype
+    cache: Any = given.get(block.cache_name)
+    (B, T, _), dtype = inputs[0].shape, inputs[0].dtype
     parts, weight = _split(block, inputs), block.conv_weight.squeeze(1)
-    layer = None if cache is None else cache.layers[block.layer_idx]
-    state = layer.recurrent_states[0] if layer is not None and layer.has_previous_state[0] else None
+    layer: Any = None if cache is None else cache.layers[block.layer_idx]
+    state: Any = (
+        layer.recurrent_states[0] if layer is not None and layer.has_previous_state[0] else None
+    )
     if (
         _is_step(block, inputs[0], cache)
         and block.norm is not None

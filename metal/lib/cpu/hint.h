@@ -1,0 +1,6 @@
+// See ../hint.h. The processor's own prefetcher does not follow rows that are pages apart.
+#pragma once
+
+INLINE void will_read(const void* p) {
+  __builtin_prefetch(p);
+}
