@@ -172,7 +172,7 @@ def test_a_folder_with_a_bad_tensor(name, change, cause, folder, refused):
     ("changes", "cause"),
     [
         ({"model_type": "newer"}, "config.json: its architecture, 'newer', is unknown"),
-        ({"model_type": "gemma2"}, "config.json: its architecture, 'gemma2', is unknown"),
+        ({"model_type": "cohere"}, "config.json: its architecture, 'cohere', is unknown"),
         ({"num_hidden_layers": 10**9}, "config.json: it claims 1000000000 layers"),
         ({"hidden_size": "wide"}, "config.json: it describes no model"),
         ({"vocab_size": 10**10}, "model.safetensors: model.embed_tokens.weight has shape"),

@@ -153,10 +153,10 @@ def test_another_architecture_loads_dense_and_whole(tmp_path):
     ],
 )
 def test_another_architecture_is_checked_before_it_is_built(changes, cause, tmp_path):
-    """Transformers renames and stacks a Mixtral's experts as it loads them."""
+    """Transformers stacks an OLMoE's experts as it loads them."""
     sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=2)
-    dense = transformers.MixtralForCausalLM(config).eval()
+    config = transformers.OlmoeConfig(**sizes, num_attention_heads=8, num_experts=8, eos_token_id=2)
+    dense = transformers.OlmoeForCausalLM(config).eval()
     dense.save_pretrained(tmp_path)
     spare = "vision_tower.norm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"
     edit_tensors(tmp_path, lambda tensors: tensors | {name: torch.ones(2) for name in spare})

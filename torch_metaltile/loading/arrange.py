@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.packed_format import Packed, unpack_reference
 from .checkpoint import Weight
+from .packing import join_rows, same_format
 
 
 def dense(weight: Weight) -> Tensor:
@@ -19,6 +20,19 @@ def on_rows(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
 
 def take_rows(weight: Weight, order: Tensor) -> Weight:
     return on_rows(weight, lambda rows: rows[order])
+
+
+def interleave(gate: Weight, up: Weight) -> Weight:
+    """Two stacks `[E, out, in]` as one whose rows come from each in turn, or two `[E, out]`."""
+    if isinstance(gate, Tensor) and isinstance(up, Tensor):
+        return torch.stack((gate, up), 2).flatten(1, 2)
+    halves = join_rows(gate, up)
+    return on_rows(halves, lambda rows: torch.stack(rows.chunk(2, 1), 2).flatten(1, 2))
+
+
+def transposed_if_dense(weight: Weight) -> Weight:
+    """Experts `[E, out, in]` for a model that holds `[E, in, out]`. Packed ones stay so."""
+    return weight if isinstance(weight, Packed) else weight.mT
 
 
 def take_column_blocks(weight: Weight, order: Tensor) -> Weight:
@@ -34,10 +48,10 @@ def take_column_blocks(weight: Weight, order: Tensor) -> Weight:
 
 
 def concatenate(weights: Sequence[Weight], shape: Sequence[int]) -> Weight:
-    """The rows of matrices of one format, in order, as a weight of this shape."""
+    """The rows of matrices, in order, as a weight of this shape: dense, if formats differ."""
     parts = [weight for weight in weights if isinstance(weight, Packed)]
     whole: Weight
-    if len(parts) == len(weights):
+    if len(parts) == len(weights) and all(same_format(parts[0], part) for part in parts):
         offsets = [part.offsets for part in parts if part.offsets is not None]
         whole = parts[0]._replace(
             codes=torch.cat([part.codes for part in parts]),

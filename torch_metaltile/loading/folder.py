@@ -1,8 +1,9 @@
 """A folder of safetensors as a `Checkpoint`, whether transformers or MLX wrote it."""
 
+import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,11 @@ from transformers import (
 )
 
 from ..ops import FLOATS
-from ..patching.read.architectures import architecture_of
-from .arrange import concatenate
+from .arrange import concatenate, transposed_if_dense
 from .checkpoint import Checkpoint, Recipe, Shape, Stock, Stored, bad, blaming
-from .mlx_names import VERSION, VERSION_KEY, from_mlx, mlx_names, mlx_shape
-from .mlx_weights import take_packed, view_of, with_one_factor
-from .packing import join_rows
+from .layouts import LAYOUTS, Layout, is_convolution
+from .mlx_names import VERSION, VERSION_KEY, from_mlx, is_transposed, mlx_names, mlx_shape
+from .mlx_weights import take_blocks, take_packed, view_of, with_one_factor
 from .quantizer import expected_shapes
 from .safetensor_files import open_tensors, read_json
 
@@ -29,13 +29,29 @@ _EMBEDDING, _HEAD = "model.embed_tokens.", "lm_head."
 # Keys by which a config can name code or other files for transformers to load.
 _UNSAFE = re.compile(r"^_|_implementation|^auto_map$|^custom_|^transformers_weights$")
 _QUANTIZATION = ("quantization", "quantization_config")
+# From a name in a folder to that in transformers' language model: without what a vision tower
+# adds, and for Mixtral.
+_RENAMED = (
+    (r"^model\.language_model\.(model\.)?", "model."),
+    (r"^language_model\.", ""),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"(\.experts\.\d+)\.w1\b", r"\1.gate_proj"),
+    (r"(\.experts\.\d+)\.w2\b", r"\1.down_proj"),
+    (r"(\.experts\.\d+)\.w3\b", r"\1.up_proj"),
+)
 
 
 def _plain(name: str) -> str:
-    """A name in a checkpoint with a vision tower, as it is in the language model alone."""
-    return re.sub(r"^model\.language_model\.(model\.)?", "model.", name).removeprefix(
-        "language_model."
-    )
+    for pattern, replacement in _RENAMED:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def has_blocks(settings: Mapping[str, Any]) -> bool:
+    """Whether the config is that of a gpt-oss with experts in MXFP4, as it is published."""
+    found = settings.get("quantization_config")
+    is_mxfp4 = isinstance(found, dict) and found.get("quant_method") == "mxfp4"
+    return is_mxfp4 and settings.get("model_type") == "gpt_oss"
 
 
 def _only_data(value: Any) -> Any:
@@ -43,10 +59,6 @@ def _only_data(value: Any) -> Any:
         return value
     kept = (key for key in value if not _UNSAFE.search(key) and key not in _QUANTIZATION)
     return {key: _only_data(value[key]) for key in kept}
-
-
-def _causal_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
-    return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
 class Folder:
@@ -66,14 +78,13 @@ class Folder:
         # Not the whole config's default, which would hide a missing head.
         stated = settings.get("tie_word_embeddings")
         self.may_tie = bool(stated or getattr(self.config, "tie_word_embeddings", False))
-        cls = _causal_class(self.config)
-        self.is_known = cls is not None and architecture_of(cls) is not None
+        self.is_known = self.config.model_type in LAYOUTS
         if not self.is_known and (self.quantization is not None or not self.causal_class):
             raise self.unknown("is unknown")
 
     @property
     def causal_class(self) -> type[PreTrainedModel] | None:
-        return _causal_class(self.whole_config)
+        return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.whole_config), None)
 
     def unknown(self, cause: str) -> Exception:
         return bad(self.config_file, f"its architecture, {self.whole_config.model_type!r}, {cause}")
@@ -86,7 +97,8 @@ class Folder:
         if found is None:
             return None
         method = found.get("quant_method") if isinstance(found, dict) else found
-        if method and not (isinstance(found, dict) and found is settings.get("quantization")):
+        is_mlx = isinstance(found, dict) and found is settings.get("quantization")
+        if method and not (is_mlx or has_blocks(settings)):
             cause = f"it is quantised with {method}, and only MLX's and GGUF's formats are read"
             raise bad(self.config_file, cause)
         if (version := found.get(VERSION_KEY, VERSION)) != VERSION:
@@ -114,15 +126,12 @@ class Folder:
         config.tie_word_embeddings = self.may_tie and not _has_own_head(stock)
         with blaming(self.config_file, "it describes no model"):
             shapes = expected_shapes(config)
-        finder = _Finder(stock, config.model_type, self.quantization or {}, self._is_mlx())
+        finder = _Finder(stock, LAYOUTS[config.model_type], self.quantization or {}, self._is_mlx())
         recipes = {name: finder.recipe(name, shape) for name, shape in shapes.items()}
-        stock.require_all_taken(
-            lambda name: (
-                not name.startswith(("model.layers.", "model.norm.")) or name.endswith(".inv_freq")
-            )
-        )
+        stock.require_all_taken(functools.partial(_is_spare, config))
         if config.dtype not in FLOATS:
-            stored = view_of(stock.tensors["model.norm.weight"]).dtype
+            last_norm = [name for name in shapes if name.endswith("norm.weight")][-1]
+            stored = view_of(stock.tensors[last_norm]).dtype
             dtypes = self.whole_config.dtype, stored, torch.float32
             config.dtype = next(dtype for dtype in dtypes if dtype in FLOATS)
         return Checkpoint(config, self.generation_config(), recipes)
@@ -130,9 +139,20 @@ class Folder:
     def _is_mlx(self) -> bool:
         """A hybrid's norms are in MLX's form if its convolutions are, quantised or not."""
         for name, stored in self.tensors.items():
-            if name.endswith("linear_attn.conv1d.weight"):
+            if is_convolution(name):
                 return stored.shape[-1:] == (1,)
         return self.quantization is not None
+
+
+def _is_spare(config: PreTrainedConfig, name: str) -> bool:
+    """Whether the language model gives the same answers without this tensor."""
+    if not (found := re.match(r"model\.layers\.(\d+)\.", name)):
+        return not name.startswith(("model.layers.", "model.norm.", "model.embedding_norm."))
+    beyond = int(found[1]) - config.num_hidden_layers
+    if beyond >= 0:
+        return beyond < (getattr(config, "num_nextn_predict_layers", 0) or 0)
+    shares_keys = -beyond <= getattr(config, "num_kv_shared_layers", 0)
+    return name.endswith(".inv_freq") or (shares_keys and bool(re.search(r"attn\.[kv]_", name)))
 
 
 def _has_own_head(stock: Stock) -> bool:
@@ -152,31 +172,46 @@ def _as_bytes(stored: Stored) -> torch.Tensor:
 @dataclass
 class _Finder:
     stock: Stock
-    model_type: str
+    layout: Layout
     quantization: Mapping[str, Any]
     is_mlx: bool
 
     def recipe(self, name: str, shape: Shape) -> Recipe:
+        if f"{name}_blocks" in self.stock.tensors and is_transposed(self.layout, name):
+            return Recipe([take_blocks(self.stock, name, (shape[0], shape[2], shape[1]))])
         if ".experts." in name and name not in self.stock.tensors:
             return self._experts(name, shape)
+        if is_transposed(self.layout, name):
+            # Read as `[E, out, in]`, for `bits` to pack along `in`.
+            stored = _dense(self.stock, name, shape)
+            return Recipe([replace(stored, read=lambda: view_of(stored).mT)], transposed_if_dense)
         if not self.is_mlx or ".experts." in name:
             return Recipe([self._take(self.stock, name, shape)])
-        stored = self._take(self.stock, name, mlx_shape(name, shape))
-        return Recipe([stored], lambda weight: from_mlx(self.model_type, name, [weight]))
+        return self._from_mlx(self.stock, name, shape)
+
+    def _from_mlx(self, stock: Stock, name: str, shape: Shape) -> Recipe:
+        each = mlx_shape(self.layout, name, shape)
+        parts = [self._take(stock, key, each) for key in mlx_names(self.layout, name)]
+        return Recipe(parts, functools.partial(from_mlx, self.layout, name))
 
     def _experts(self, name: str, shape: Shape) -> Recipe:
         """MLX stacks each projection, and transformers stores each expert's apart."""
         experts, _, projection = name.rpartition(".")
-        if not any(key.startswith(f"{experts}.") for key in self.stock.tensors) and (
-            self.quantization or any(key in self.stock.tensors for key in mlx_names(name))
+        tensors, stacked = self.stock.tensors, mlx_names(self.layout, name)
+        is_stacked = any(key in tensors for key in stacked)
+        if self.layout.interleaves_experts:
+            if not is_stacked:
+                raise bad(self.stock.origin, f"the tensor {name} is missing")
+            return self._from_mlx(self.stock, name, shape)
+        if is_stacked or (
+            self.quantization and not any(key.startswith(f"{experts}.0.") for key in tensors)
         ):
-            stock = with_one_factor(self.stock, mlx_names(name)[0].rsplit(".", 2)[0])
-            parts = [self._take(stock, key, mlx_shape(name, shape)) for key in mlx_names(name)]
-            return Recipe(parts, join_rows) if len(parts) == 2 else Recipe(parts)
+            stock = with_one_factor(self.stock, stacked[0].rsplit(".", 2)[0])
+            return self._from_mlx(stock, name, shape)
         kinds = projection.removesuffix("_proj").split("_")
         each = shape[1] // len(kinds), shape[2]
         names = (f"{experts}.{n}.{kind}_proj.weight" for n in range(shape[0]) for kind in kinds)
-        parts = [_dense(self.stock, key, each) for key in names]
+        parts = [self._take(self.stock, key, each) for key in names]
         return Recipe(parts, lambda *weights: concatenate(weights, shape))
 
     def _take(self, stock: Stock, name: str, shape: Shape) -> Stored:

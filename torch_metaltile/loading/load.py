@@ -80,7 +80,7 @@ def _load(
 ) -> "PreTrainedModel":
     from .folder import Folder
     from .other_architectures import load_other
-    from .quantizer import assemble
+    from .quantizer import assemble, dtype_of
 
     if not path.is_dir():
         from .gguf.reader import read_gguf
@@ -92,9 +92,10 @@ def _load(
         return load_other(folder, dtype, device)
     else:
         raise folder.unknown("is unknown to `bits`; load it without, and then call mt.quantize")
-    reading = Reading(dtype or checkpoint.config.dtype, device, bits, group_size)
+    config, chosen = checkpoint.config, dtype or checkpoint.config.dtype
+    reading = Reading(chosen, device, bits, group_size, lambda name: dtype_of(name, config, chosen))
     weights = reading.weights(checkpoint.recipes, progress)
-    model = assemble(checkpoint.config, weights, dtype=reading.dtype, device=device)
+    model = assemble(config, weights, dtype=chosen, device=device)
     model.generation_config = checkpoint.generation_config
     model.load_report = "\n".join(reading.notes())
     if model.load_report:
@@ -103,12 +104,16 @@ def _load(
 
 
 def is_packed(name_or_path: str) -> bool:
-    """Whether this is a GGUF or a quantised MLX folder."""
+    """Whether this is a GGUF or a quantised folder that only `load` keeps packed."""
+    from .folder import has_blocks
     from .safetensor_files import read_json
 
     try:
         path = locate(name_or_path, None, None, weights=False)
-        return not path.is_dir() or "quantization" in read_json(path / "config.json")
+        if not path.is_dir():
+            return True
+        settings = read_json(path / "config.json")
+        return "quantization" in settings or has_blocks(settings)
     except FileNotFoundError:
         return False
 

@@ -67,6 +67,24 @@ def take_packed(stock: Stock, path: str, shape: Shape, quantization: Mapping[str
     )
 
 
+def take_blocks(stock: Stock, name: str, shape: Shape) -> Stored:
+    """gpt-oss's published experts: MLX's mxfp4, but as 16 bytes for each group."""
+    *rows, width = shape
+    if width % 32:
+        raise bad(stock.origin, f"{name} is quantised, which its shape {list(shape)} cannot be")
+    groups = (*rows, width // 32)
+    parts = stock.take(f"{name}_blocks", (*groups, 16)), stock.take(f"{name}_scales", groups)
+    for part in parts:
+        if (dtype := view_of(part).dtype) != torch.uint8:
+            raise bad(part.file, f"{part.name} is {dtype}, and MXFP4 needs uint8")
+
+    def read() -> Packed:
+        blocks, scales = (view_of(part).clone() for part in parts)
+        return Packed(blocks.flatten(-2).view(torch.int32), scales, kind="mxfp4")
+
+    return replace(parts[0], shape=shape, nbytes=sum(part.nbytes for part in parts), read=read)
+
+
 def _likeliest(values: tuple[int, ...], quantization: Mapping[str, Any], key: str) -> list[int]:
     """The config's own value first, for an error to name."""
     return sorted(values, key=lambda value: value != quantization.get(key))

@@ -1,4 +1,4 @@
-"""Hands an ordinary checkpoint of an architecture that `patch` does not know to transformers."""
+"""Hands an ordinary checkpoint of an architecture that has no layout here to transformers."""
 
 import re
 from typing import Any

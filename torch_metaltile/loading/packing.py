@@ -91,7 +91,7 @@ def pack(weight: Tensor, bits: int = 4, group_size: int = 64) -> Packed:
     return Packed(codes, scales, offsets, bits).map_rows(lambda part: part.view(*leading, -1))
 
 
-def _same_format(a: Packed, b: Packed) -> bool:
+def same_format(a: Packed, b: Packed) -> bool:
     if a.factor is None or b.factor is None:
         same_factor = a.factor is b.factor
     else:
@@ -140,7 +140,7 @@ def join_rows(first: Tensor | Packed, second: Tensor | Packed) -> Tensor | Packe
             p if isinstance(p, Tensor) else unpack_reference(p, dtype) for p in (first, second)
         ]
         return torch.cat(dense, -2)
-    if not _same_format(first, second):
+    if not same_format(first, second):
         bits = max(_least_bits(first), _least_bits(second))
         group_size = min(first.group_size, second.group_size)
         affine = "affine" in (first.kind, second.kind)

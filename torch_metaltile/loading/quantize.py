@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ..nn.packed import METHOD, PackedWeight
 from ..nn.packed_state import as_parameter, set_parameter
 from ..patching import Report, patch
+from .layouts import is_router
 from .packing import pack, require_options, why_not_packable
 
 _EXPERTS = ("gate_up_proj", "down_proj")
-ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 @dataclass(repr=False)
@@ -43,23 +43,26 @@ class QuantizeReport:
         return "\n".join([*lines, str(self.fusions)])
 
 
+def is_transposed(module: nn.Module, name: str) -> bool:
+    """Whether the parameter is a stack of experts `[E, in, out]`, which is packed along `in`."""
+    return name in _EXPERTS and getattr(module, "is_transposed", False)
+
+
 def _why_dense(name: str, module: nn.Module, weight: Tensor, group_size: int) -> str | None:
-    *path, own_name = name.split(".")
+    path, _, own_name = name.rpartition(".")
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         return f"it is a {type(weight).__name__} of {weight.dtype}"
-    if path and path[-1] in ROUTERS:
+    if is_router(path):
         return "it is a router, which is small, and whose rounding would change the experts chosen"
     is_layer = isinstance(module, nn.Linear | nn.Embedding) and own_name == "weight"
     is_experts = own_name in _EXPERTS and weight.dim() == 3
     if not (is_layer or is_experts):
         return f"it belongs to a {type(module).__name__}"
-    if is_experts and getattr(module, "is_transposed", False):
-        return "its experts are stored transposed"
     if getattr(module, "max_norm", None) is not None:
         return "it has a max_norm, which writes to it"
     if weight.dtype == torch.float64:
         return "it is float64"
-    return why_not_packable(weight, group_size)
+    return why_not_packable(weight.mT if is_transposed(module, own_name) else weight, group_size)
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
@@ -105,7 +108,7 @@ def quantize(model: nn.Module, *, bits: int = 4, group_size: int = 64) -> Quanti
     places: dict[int, list[tuple[str, nn.Module, str]]] = defaultdict(list)
     for path, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
-            if weight.dim() > 1 and module not in adapters:
+            if weight.dim() > 1 and not name.endswith("_bias") and module not in adapters:
                 places[id(weight)].append((f"{path}.{name}".lstrip("."), module, name))
     packed, kept, dense = [], [], {}
     for users in places.values():
@@ -117,7 +120,9 @@ def quantize(model: nn.Module, *, bits: int = 4, group_size: int = 64) -> Quanti
         elif reason := _why_dense(name, module, weight, group_size):
             dense[label] = reason
         else:
-            parameter = as_parameter(pack(weight, bits, group_size), weight.dtype)
+            transposed = is_transposed(module, own_name)
+            rounded = pack(weight.mT if transposed else weight, bits, group_size)
+            parameter = as_parameter(rounded, weight.dtype, transposed)
             for _, module, own_name in users:
                 set_parameter(module, own_name, parameter)
             packed.append(label)

@@ -5,14 +5,21 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..nn.packed import METHOD, PackedWeight
 from ..nn.packed_state import as_parameter, set_parameter
+from ..nn.routing import shape_of
 from ..ops.packed_format import Packed, unpack_reference
 from ..patching import patch
+from .quantize import is_transposed
 from .saving import has_adapters, prepare_to_save
 
 
@@ -85,6 +92,15 @@ def expected_shapes(config: PreTrainedConfig) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape) for name, value in _needed(model).items()}
 
 
+def dtype_of(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> torch.dtype:
+    """Of a dense tensor in a model of this dtype. Transformers keeps some in float32."""
+    cls = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kept = [*(cls._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        kept += cls._keep_in_fp32_modules or ()
+    return torch.float32 if any(part in name for part in kept) else dtype
+
+
 def _make_buffers(model: PreTrainedModel, device: torch.device) -> None:
     """Those that no checkpoint holds, such as RoPE's frequencies. The weights are not there yet."""
     for module in model.modules():
@@ -98,17 +114,30 @@ def _make_buffers(model: PreTrainedModel, device: torch.device) -> None:
             module._buffers[name] = module._buffers[name].to(device)
 
 
-def _put(model: nn.Module, name: str, value: Tensor | Packed, device: torch.device) -> None:
+def _put(
+    model: PreTrainedModel,
+    name: str,
+    value: Tensor | Packed,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
     path, _, own_name = name.rpartition(".")
     module = model.get_submodule(path)
-    empty = getattr(module, own_name)
+    empty, transposed = getattr(module, own_name), is_transposed(module, own_name)
+    shape = shape_of(value, True) if transposed and isinstance(value, Packed) else value.shape
+    if shape != empty.shape:
+        raise ValueError(
+            f"the tensor {name} has the shape {tuple(shape)}, and the config needs "
+            f"{tuple(empty.shape)}"
+        )
+    own_dtype = dtype_of(name, model.config, dtype)
     if isinstance(value, Packed) and (empty.dim() < 2 or isinstance(module, nn.Conv1d)):
-        value = unpack_reference(value, empty.dtype)
+        value = unpack_reference(value, own_dtype)
     if isinstance(value, Packed):
         packed = value.to(device).map_rows(Tensor.contiguous)
-        set_parameter(module, own_name, as_parameter(packed, empty.dtype))
+        set_parameter(module, own_name, as_parameter(packed, dtype, transposed))
     else:
-        dense = value.to(device, empty.dtype).contiguous()
+        dense = value.to(device, own_dtype).contiguous()
         setattr(module, own_name, nn.Parameter(dense) if own_name in module._parameters else dense)
 
 
@@ -123,23 +152,19 @@ def assemble(
     """The patched model in evaluation mode, from tensors with transformers' names and layouts.
 
     Each goes to the device before the next is asked for, and is not copied if it is there already.
+    Packed experts are `[E, out, in]`, however transformers holds them.
     Raises `ValueError`, with its name, for one that is missing, unknown or of the wrong shape.
     """
     for key in "quantization", "quantization_config":
         vars(config).pop(key, None)
     model, device = _on_meta(config, dtype), torch.device(device)
     _make_buffers(model, device)
-    shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+    names = set(model.state_dict())
     missing, tied = dict.fromkeys(_needed(model)), model.all_tied_weights_keys
     for name, value in tensors:
-        if name not in shapes:
+        if name not in names:
             raise ValueError(f"the tensor {name} is no part of a {type(model).__name__}")
-        if tuple(value.shape) != shapes[name]:
-            raise ValueError(
-                f"the tensor {name} has the shape {tuple(value.shape)}, and the config needs "
-                f"{shapes[name]}"
-            )
-        _put(model, name, value, device)
+        _put(model, name, value, device, dtype)
         missing.pop(name, None)
         if tied.pop(name, None):
             model.config.tie_word_embeddings = False

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from ..nn.packed import stored
 from ..ops.packed_format import Packed
-from ..patching.read.architectures import architecture_of
+from .layouts import LAYOUTS
 from .mlx_names import GLOBAL_SCALE, VERSION, VERSION_KEY, to_mlx
 
 
@@ -57,7 +56,18 @@ def _period(layer_types: list[str]) -> int:
 
 def _keys_for_mlx(config: PreTrainedConfig) -> dict[str, Any]:
     """What mlx-lm reads under other names than transformers writes, or silently does without."""
+    if config.model_type == "gemma4_text":  # whose `rope_parameters` it does read
+        last = config.per_layer_config[config.num_hidden_layers - 1]
+        return {
+            "global_head_dim": last.head_dim,
+            "num_global_key_value_heads": last.num_key_value_heads,
+        }
     keys: dict[str, Any] = {}
+    if config.model_type == "glm4_moe":
+        usual = config.hidden_size // config.num_attention_heads
+        keys = {"rope_scaling": None, "head_dim": getattr(config, "head_dim", usual)}
+    if config.model_type == "lfm2":
+        keys = {"block_dim": config.hidden_size}
     rope = getattr(config, "rope_parameters", None) or {}
     if "full_attention" in rope:
         keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
@@ -66,6 +76,8 @@ def _keys_for_mlx(config: PreTrainedConfig) -> dict[str, Any]:
     keys |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if rope.get("rope_type", "default") != "default":
         keys["rope_scaling"] = dict(rope)
+        if config.model_type == "phi3":
+            keys["rope_scaling"]["type"] = rope["rope_type"]
     if hasattr(config, "linear_num_key_heads"):
         keys["full_attention_interval"] = _period(config.layer_types)
     if hasattr(config, "num_experts"):
@@ -78,8 +90,8 @@ def has_adapters(model: PreTrainedModel) -> bool:
 
 
 def _name_in_folder(model_type: str, name: str) -> str:
-    """mlx-lm holds a Qwen3.5, and a Gemma 3 that has a vision tower, as a `language_model`."""
-    if model_type != "gemma3" and not model_type.startswith("qwen3_5"):
+    """mlx-lm holds a Qwen3.5, and a Gemma that has a vision tower, as a `language_model`."""
+    if model_type not in ("gemma3", "gemma4") and not model_type.startswith("qwen3_5"):
         return name
     if model_type.endswith("_text") or name.startswith("lm_head."):
         return f"language_model.{name}"
@@ -133,11 +145,11 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
             "save_pretrained: this packed model has adapters. Save them with the PEFT model's "
             "save_pretrained, or first call its merge_and_unload() or unload()"
         )
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config.get_text_config()), None)
-    if causal is None or architecture_of(causal) is None or not hasattr(model, "lm_head"):
+    layout = LAYOUTS.get(config.get_text_config().model_type)
+    if layout is None or not hasattr(model, "lm_head"):
         raise ValueError(
             f"save_pretrained: mt.load could not read a packed {type(model).__name__}, as it reads "
-            f"only language models of the architectures that mt.patch knows. Use torch.save"
+            f"only language models of these types: {', '.join(LAYOUTS)}. Use torch.save"
         )
     # Transformers would refuse it only after it had written the config.
     model.generation_config.validate(strict=True)
@@ -154,16 +166,16 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = OrderedDict()  # which can have a weak reference
     formats: dict[str, Packed] = {}
     for name, parameter in values.items():
-        parts = to_mlx(config.model_type, name, stored(parameter.detach()))
+        parts = to_mlx(layout, name, parameter.detach())
         for key, part in parts.items():
-            key = _name_in_folder(config.model_type, key)
+            key = _name_in_folder(config.model_type, key.replace(".mlp.", f".{layout.mlp}."))
             value = _apart(part, is_half=len(parts) > 1)
             if isinstance(value, Packed):
                 path = key.removesuffix(".weight")
                 formats[path] = value
                 tensors |= _tensors_of(path, value)
             else:
-                tensors[key] = value
+                tensors[key] = value.contiguous()
     # After a merge or a resize, the head may have become a matrix of its own.
     is_tied = "lm_head.weight" not in values
     _save_instead(config, lambda: _config_in_folder(config, formats, is_tied), tensors)

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..ops.packed_format import Packed
 from .arrange import concatenate
 from .checkpoint import Recipe, Stored, Weight
+from .layouts import is_convolution, is_router
 from .packing import pack, why_not_packable
-from .quantize import ROUTERS
 
 Progress = Callable[[int, int], object]
 # The most weights of a dense tensor that are converted, or on the device, at once.
@@ -25,6 +25,8 @@ class Reading:
     device: torch.device
     bits: int | None
     group_size: int
+    # The dtype of a dense tensor, by its name.
+    dtype_of: Callable[[str], torch.dtype]
     # For each reason, the matrices that `bits` did not pack.
     _dense: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     # For each widened format, its tensors, weights, and bytes in the file and in memory.
@@ -38,7 +40,7 @@ class Reading:
         done, total = 0, sum(recipe.nbytes for recipe in recipes.values())
         # The largest first, so that their temporaries are gone before memory is full.
         for name, recipe in sorted(recipes.items(), key=lambda item: -item[1].nbytes):
-            yield name, self._own(self._combined(name, recipe))
+            yield name, self._own(name, self._combined(name, recipe))
             done += recipe.nbytes
             if progress:
                 progress(done, total)
@@ -53,15 +55,19 @@ class Reading:
             self._regrouped[name.removesuffix(".weight")] = before, after
         return weight
 
-    def _own(self, weight: Weight) -> Weight:
+    def _own(self, name: str, weight: Weight) -> Weight:
         """A model must not change, or crash, when its file is written over."""
         if isinstance(weight, Packed):
             return weight
-        return weight.to(self.device, self.dtype, copy=True)
+        return weight.to(
+            self.device, self.dtype_of(name), copy=True, memory_format=torch.contiguous_format
+        )
 
     def _read(self, name: str, stored: Stored) -> Weight:
         weight = stored.read()
-        is_matrix = len(weight.shape) > 1 and "conv1d" not in name
+        is_matrix = (
+            len(weight.shape) > 1 and not is_convolution(name) and not name.endswith("_bias")
+        )
         if (
             isinstance(weight, Tensor)
             and self.bits
@@ -77,7 +83,7 @@ class Reading:
         return weight
 
     def _packed(self, name: str, weight: Tensor, bits: int) -> Weight:
-        if name.rpartition(".")[2] in ROUTERS:
+        if is_router(name):
             return weight
         pieces: list[Weight] = []
         for rows in weight.flatten(0, -2).split(max(1, _SLICE // weight.shape[-1])):

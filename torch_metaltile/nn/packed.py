@@ -15,13 +15,15 @@ from torch.utils._pytree import tree_map_only
 
 from ..ops import FLOATS
 from ..ops.packed_format import Kind, Packed
-from .routing import Routed
+from .routing import Routed, packed_of, shape_of
 
 # Of a pickle, and of a state dict's entries. docs/quantized.md describes both.
 FORMAT = 1
 # The `quantization_method` of a transformers model that has such weights.
 METHOD = "metaltile"
 PARTS = ("codes", "scales", "offsets", "factor")
+# Bits, kind, dtype, and whether it is transposed.
+_Description = tuple[int, Kind, torch.dtype, bool]
 _CONVERSIONS = frozenset(("to", "cpu", "cuda", "float", "half", "bfloat16", "type_as"))
 
 
@@ -47,6 +49,8 @@ class PackedWeight(Routed):
     `dtype` is that of the layer's results: a conversion changes it, and never the scales. Products
     and look-ups run on the packed ops, and other functions on an unpacked copy. A write, such as
     the merge of an adapter, turns this very object into an ordinary dense tensor.
+
+    With `transposed` it stands for the transpose, as experts that are held `[E, in, out]` need.
     """
 
     codes: Tensor
@@ -59,11 +63,15 @@ class PackedWeight(Routed):
     _owner: Tensor | None = None
     _is_converted = False
 
-    def __new__(cls, packed: Packed, dtype: torch.dtype) -> "PackedWeight":
-        return Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.device)
+    def __new__(
+        cls, packed: Packed, dtype: torch.dtype, transposed: bool = False
+    ) -> "PackedWeight":
+        shape = shape_of(packed, transposed)
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
 
-    def __init__(self, packed: Packed, dtype: torch.dtype) -> None:
+    def __init__(self, packed: Packed, dtype: torch.dtype, transposed: bool = False) -> None:
         self.codes, self.scales, self.offsets, self.bits, self.kind, self.factor = packed
+        self.transposed = transposed
 
     @property
     def packed(self) -> Packed:
@@ -103,13 +111,13 @@ class PackedWeight(Routed):
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
 
     def _alias(self) -> Tensor:
-        return PackedWeight(self.packed, self.dtype)
+        return PackedWeight(self.packed, self.dtype, self.transposed)
 
     def _as_parameter(
         self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> object:
         if name in ("data", "detach"):
-            alias = PackedWeight(self.packed, self.dtype)
+            alias = PackedWeight(self.packed, self.dtype, self.transposed)
             alias._owner = self
             return alias
         if name == "data=":
@@ -121,11 +129,13 @@ class PackedWeight(Routed):
         if name == "_has_compatible_shallow_copy_type":
             return True
         if name == "clone":
-            return PackedWeight(copy.deepcopy(self.packed), self.dtype)
+            return PackedWeight(copy.deepcopy(self.packed), self.dtype, self.transposed)
         if name in _CONVERSIONS:
             target = func(torch.empty(0, dtype=self.dtype, device=self.device), *args, **kwargs)
             if target.dtype in FLOATS:
-                converted = PackedWeight(self.packed.to(target.device), target.dtype)
+                converted = PackedWeight(
+                    self.packed.to(target.device), target.dtype, self.transposed
+                )
                 converted._is_converted = self._is_param
                 if (target.dtype, target.device) == (self.dtype, self.device):
                     converted._owner = None if kwargs.get("copy") else self
@@ -152,22 +162,23 @@ class PackedWeight(Routed):
         )
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return _rebuild, (FORMAT, tuple(self.packed), self.dtype, self._is_param)
+        return _rebuild, (FORMAT, tuple(self.packed), self.dtype, self._is_param, self.transposed)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return _rebuild(FORMAT, copy.deepcopy(tuple(self.packed), memo), self.dtype, self._is_param)
+        fields = copy.deepcopy(tuple(self.packed), memo)
+        return _rebuild(FORMAT, fields, self.dtype, self._is_param, self.transposed)
 
     @_UnlessConverted
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, Kind, torch.dtype]]:
+    def __tensor_flatten__(self) -> tuple[list[str], _Description]:
         names = [name for name in PARTS if getattr(self, name) is not None]
-        return names, (self.bits, self.kind, self.dtype)
+        return names, (self.bits, self.kind, self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, Tensor], rest: tuple[int, Kind, torch.dtype], size: object, stride: object
+        parts: dict[str, Tensor], rest: _Description, size: object, stride: object
     ) -> "PackedWeight":
-        bits, kind, dtype = rest
-        return PackedWeight(Packed(**parts, bits=bits, kind=kind), dtype)
+        bits, kind, dtype, transposed = rest
+        return PackedWeight(Packed(**parts, bits=bits, kind=kind), dtype, transposed)
 
 
 def require_format(version: int) -> None:
@@ -178,13 +189,20 @@ def require_format(version: int) -> None:
         )
 
 
-def _rebuild(version: int, fields: tuple[Any, ...], dtype: torch.dtype, is_param: bool) -> Tensor:
+def _rebuild(
+    version: int,
+    fields: tuple[Any, ...],
+    dtype: torch.dtype,
+    is_param: bool,
+    transposed: bool = False,
+) -> Tensor:
     require_format(version)
-    weight = PackedWeight(Packed(*fields), dtype)
+    weight = PackedWeight(Packed(*fields), dtype, transposed)
     weight._is_param = is_param
     return weight
 
 
 def stored(weight: Tensor) -> Tensor | Packed:
-    """A weight as the ops take it."""
-    return weight.packed if type(weight) is PackedWeight else weight
+    """A weight as the ops take it. Of a transposed `PackedWeight`, they take the `mT`."""
+    packed = packed_of(weight)
+    return weight if packed is None else packed

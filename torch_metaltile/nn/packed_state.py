@@ -15,8 +15,8 @@ _KINDS: tuple[Kind, ...] = get_args(Kind)
 _SUCCESSORS = WeakIdKeyDictionary()
 
 
-def as_parameter(packed: Packed, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(PackedWeight(packed, dtype), requires_grad=False)
+def as_parameter(packed: Packed, dtype: torch.dtype, transposed: bool = False) -> nn.Parameter:
+    return nn.Parameter(PackedWeight(packed, dtype, transposed), requires_grad=False)
 
 
 def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -34,7 +34,7 @@ def _split(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: o
             for part in PARTS[1:]:
                 if (tensor := getattr(weight, part)) is not None:
                     state[f"{key}_{part}"] = tensor
-            description = FORMAT, weight.bits, _KINDS.index(weight.kind)
+            description = [FORMAT, weight.bits, _KINDS.index(weight.kind)] + [1] * weight.transposed
             state[f"{key}_format"] = torch.tensor(description, device=weight.device)
 
 
@@ -45,11 +45,11 @@ def _is_same(one: object, other: object) -> bool:
     return is_comparable and torch.equal(one, other)
 
 
-def _successor(weight: Tensor, packed: Packed) -> Tensor:
+def _successor(weight: Tensor, packed: Packed, transposed: bool) -> Tensor:
     """Layers that shared `weight` share its successor, if they are given the same values."""
     earlier = _SUCCESSORS.get(weight)
     if type(earlier) is not PackedWeight or not all(map(_is_same, earlier.packed, packed)):
-        _SUCCESSORS[weight] = as_parameter(packed, weight.dtype)
+        _SUCCESSORS[weight] = as_parameter(packed, weight.dtype, transposed)
     return _SUCCESSORS[weight]
 
 
@@ -66,13 +66,15 @@ def _join(
             # A tool may have converted every tensor of the state dict to floats.
             if state[key].dtype != torch.int32:
                 raise RuntimeError(f"the codes in {key} must be int32, but are {state[key].dtype}")
-            version, bits, kind = state.pop(f"{key}_format").tolist()
+            version, bits, kind, *flags = state.pop(f"{key}_format").tolist()
             require_format(version)
             scales, offsets, factor = (state.pop(f"{key}_{part}", None) for part in PARTS[1:])
             if scales is None or (offsets is None) == (_KINDS[kind] == "affine"):
                 raise RuntimeError(f"the scales or the offsets of {key} are missing")
             packed = Packed(state[key], scales, offsets, bits, _KINDS[kind], factor)
-            assigns = metadata.get("assign_to_params_buffers")
+            assigns, transposed = metadata.get("assign_to_params_buffers"), any(flags)
             state[key] = (
-                _successor(weight, packed) if assigns else PackedWeight(packed, weight.dtype)
+                _successor(weight, packed, transposed)
+                if assigns
+                else PackedWeight(packed, weight.dtype, transposed)
             )

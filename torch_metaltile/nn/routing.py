@@ -44,6 +44,11 @@ def _unpacked(packed: Packed, dtype: torch.dtype) -> Tensor:
     return (unpack if packed.device.type in DEVICES else unpack_reference)(packed, dtype)
 
 
+def shape_of(packed: Packed, transposed: bool) -> tuple[int, ...]:
+    *stack, height, width = packed.shape
+    return (*stack, width, height) if transposed else (*stack, height, width)
+
+
 class _Unpacking(Tensor):
     """A tensor that is unpacked for each function of torch's that needs its values."""
 
@@ -104,13 +109,17 @@ class _Unpacking(Tensor):
 class Routed(_Unpacking):
     """A whole packed matrix, or a stack of them."""
 
+    # Whether the tensor is the transpose of `packed`, in its last two dimensions.
+    transposed = False
+
     @property
     def packed(self) -> Packed:
         raise NotImplementedError
 
     def dequantize(self) -> Tensor:
         """The values, as an ordinary tensor."""
-        return _unpacked(self.packed, self.dtype)
+        values = _unpacked(self.packed, self.dtype)
+        return values.mT.contiguous() if self.transposed else values
 
     def _alias(self) -> Tensor:
         """Another tensor with the same codes and scales."""
@@ -133,8 +142,7 @@ class _Derived(_Unpacking):
         additions: tuple[LowRank, ...],
         transposed: bool = False,
     ) -> "_Derived":
-        *stack, height, width = packed.shape
-        shape = (*stack, width, height) if transposed else packed.shape
+        shape = shape_of(packed, transposed)
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
 
     def __init__(
@@ -175,11 +183,17 @@ def _view(values: Tensor) -> Tensor:
 
 def _matrix(weight: object, transposed: bool) -> tuple[Packed, tuple[LowRank, ...]] | None:
     """The terms of `weight`, if it is packed, and is or is not a transpose, as asked."""
-    if isinstance(weight, Routed) and not transposed:
+    if isinstance(weight, Routed) and weight.transposed == transposed:
         return weight.packed, ()
     if type(weight) is _Derived and weight.transposed == transposed:
         return weight.packed, weight.additions
     return None
+
+
+def packed_of(weight: Tensor) -> Packed | None:
+    """The `Packed` that has just this tensor's shape and values, if it is held as one."""
+    terms = _matrix(weight, transposed=False)
+    return None if terms is None or terms[1] else terms[0]
 
 
 def _linear(
@@ -206,8 +220,10 @@ def _embedding(
     *for_gradients: object,
     **also_for_gradients: object,
 ) -> Tensor | None:
-    if not isinstance(weight, Routed) or max_norm is not None or input.device.type not in DEVICES:
+    is_table = isinstance(weight, Routed) and not weight.transposed
+    if not is_table or max_norm is not None or input.device.type not in DEVICES:
         return None
+    assert isinstance(weight, Routed)
     packed = weight.packed
     # Our op gives zeros for such an id, and torch raises. A step that is replayed cannot ask.
     if input.is_cpu and input.numel() and _may_read():
@@ -266,22 +282,25 @@ def _while_packed(
         if ends is None or any(option is not None for option in options.values()):
             return None
         return grouped_linear(args[0], terms[0], ends, func, terms[1])
-    if not args or (terms := _matrix(args[0], transposed=False)) is None:
+    transposed = bool(args) and getattr(args[0], "transposed", False)
+    if not args or (terms := _matrix(args[0], transposed)) is None:
         return None
     (packed, additions), dtype, dims = terms, args[0].dtype, terms[0].codes.dim()
     swaps_last = name == "transpose" and sorted(d % dims - dims for d in args[1:]) == [-2, -1]
     if swaps_last or name == "mT" or (name in ("T", "t") and dims == 2):
-        return _Derived(packed, dtype, additions, transposed=True)
+        return _Derived(packed, dtype, additions, not transposed)
     if name == "baddbmm" and len(args) == 3 and kwargs.keys() <= {"alpha"} and dims == 3:
         # This is how PEFT adds an adapter to a stack of experts.
-        return _Derived(
-            packed, dtype, (*additions, LowRank(args[1], args[2], kwargs.get("alpha", 1)))
-        )
-    return _indexed(packed, dtype, additions, args[1]) if name == "__getitem__" else None
+        left, right = (args[2].mT, args[1].mT) if transposed else args[1:]
+        addition = LowRank(left, right, kwargs.get("alpha", 1))
+        return _Derived(packed, dtype, (*additions, addition), transposed)
+    return (
+        _indexed(packed, dtype, additions, transposed, args[1]) if name == "__getitem__" else None
+    )
 
 
 def _indexed(
-    packed: Packed, dtype: torch.dtype, additions: tuple[LowRank, ...], index: Any
+    packed: Packed, dtype: torch.dtype, additions: tuple[LowRank, ...], transposed: bool, index: Any
 ) -> Tensor | None:
     """Unpacks no more than the rows or the experts that are asked for."""
     is_ids = type(index) is Tensor and index.dtype in (torch.int32, torch.int64)
@@ -291,9 +310,9 @@ def _indexed(
     if packed.codes.dim() == 3:
         chosen = packed.expert(index) if is_one else select_experts(packed, index)
         terms = tuple(LowRank(left[index], right[index], by) for left, right, by in additions)
-        part = _Derived(chosen, dtype, terms)
+        part = _Derived(chosen, dtype, terms, transposed)
         return part if is_one or not is_ids else part.dequantize()
-    if additions:
+    if additions or transposed:
         return None
     rows = packed.map_rows(lambda part: torch.atleast_2d(part[index]).contiguous())
     values = _unpacked(rows, dtype)[0] if is_one else _unpacked(rows, dtype)

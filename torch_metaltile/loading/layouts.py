@@ -1,0 +1,52 @@
+"""The language models whose folders `mt.load` reads tensor by tensor, and how MLX holds each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    # MLX's name for `experts`: the module that holds their stacked projections.
+    experts: str = "switch_mlp"
+    # The name of a layer's `mlp` in a folder.
+    mlp: str = "mlp"
+    # Transformers holds experts as [E, in, out], with gate and up in turns, and with biases.
+    interleaves_experts: bool = False
+    # MLX holds a norm's whole scale, and transformers its difference from 1.
+    adds_one_to_norms: bool = False
+
+
+_PLAIN, _HYBRID = Layout(), Layout(adds_one_to_norms=True)
+
+# By the `model_type` of the text's config.
+LAYOUTS = {
+    "gemma2": _PLAIN,
+    "gemma3_text": _PLAIN,
+    "gemma4_text": Layout(experts="experts.switch_glu"),
+    "glm4": _PLAIN,
+    "glm4_moe": _PLAIN,
+    "gpt_oss": Layout(experts="experts", interleaves_experts=True),
+    "granite": _PLAIN,
+    "lfm2": _PLAIN,
+    "llama": _PLAIN,
+    "mistral": _PLAIN,
+    "mixtral": Layout(mlp="block_sparse_moe"),
+    "olmo2": _PLAIN,
+    "olmo3": _PLAIN,
+    "phi3": _PLAIN,
+    "qwen2": _PLAIN,
+    "qwen3": _PLAIN,
+    "qwen3_5_moe_text": _HYBRID,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _PLAIN,
+    "qwen3_next": _HYBRID,
+    "smollm3": _PLAIN,
+}
+
+
+def is_router(path: str) -> bool:
+    """Whether the module chooses experts."""
+    return f".{path}".endswith((".gate", ".router", ".router.proj", ".shared_expert_gate"))
+
+
+def is_convolution(name: str) -> bool:
+    return name.endswith((".linear_attn.conv1d.weight", ".conv.conv.weight"))
