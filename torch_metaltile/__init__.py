@@ -15,6 +15,7 @@ from .ops.delta import *
 from .ops.embedding import *
 from .ops.fma import *
 from .ops.gate import *
+from .ops.layer_norm import *
 from .ops.linear import *
 from .ops.loss import *
 from .ops.moe import *

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .._native import elementwise
@@ -9,12 +10,20 @@ from .._native import elementwise
 __all__ = ["scalar_fma", "scalar_fma_chain8", "sigmoid_scalar_fma"]
 
 
-def scalar_fma(scalar: Tensor, value: Tensor, base: Tensor, *, out: Tensor | None = None) -> Tensor:
+def scalar_fma(
+    scalar: Tensor | float, value: Tensor, base: Tensor, *, out: Tensor | None = None
+) -> Tensor:
     """`base + scalar * value`.
 
     `scalar` has one element, or one for each row (`[..., 1]`). It is read on the device, with no
-    synchronisation; a 0-dim CPU tensor is accepted too.
+    synchronisation; a 0-dim CPU tensor or a Python number is accepted too.
     """
+    if isinstance(scalar, int | float | torch.SymInt | torch.SymFloat):
+        scalar = torch.scalar_tensor(scalar, dtype=torch.float32, device="cpu")
+        if getattr(value, "ndim", None) == 0 == getattr(base, "ndim", None):
+            # Among 0-dim tensors alone, the number's float32 would decide the result's dtype.
+            y = scalar_fma(scalar, value[None], base, out=None if out is None else out[None])
+            return y[0] if out is None else out
     return elementwise("scalar_fma", out, scalar, value, base)
 
 
@@ -32,7 +41,7 @@ def scalar_fma_chain8(
     return elementwise("scalar_fma_chain8", out, list(scalars), list(values))
 
 
-def scalar_fma_reference(scalar: Tensor, value: Tensor, base: Tensor) -> Tensor:
+def scalar_fma_reference(scalar: Tensor | float, value: Tensor, base: Tensor) -> Tensor:
     return base + scalar * value
 
 
