@@ -6,7 +6,7 @@ Each is found by a function of the case and the device, which gives None if it d
 import importlib.util
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -57,6 +57,12 @@ def sdpa_backend(backend: SDPBackend, case: Case, device: str) -> Function | Non
     return call
 
 
+@cache
+def _identity(width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    ones = torch.ones(width, dtype=dtype, device="cuda")
+    return ones, torch.zeros_like(ones)
+
+
 def liger(case: Case, device: str) -> Function | None:
     if device != "cuda" or is_missing("liger"):
         return None
@@ -64,6 +70,17 @@ def liger(case: Case, device: str) -> Function | None:
 
     def mode(options: dict[str, Any]) -> tuple[float, str]:
         return options["weight_offset"], "llama" if options["rounding"] == "llama" else "gemma"
+
+    def layer_norm(x: Tensor, weight: Any = None, bias: Any = None, eps: float = 1e-5, **o: Any) -> Tensor:
+        """Liger's needs a weight and a bias, and leaves the modulation to torch."""
+        if weight is None:
+            weight, bias = _identity(x.shape[-1], x.dtype)
+        y = ops.LigerLayerNormFunction.apply(x, weight, bias, eps)
+        return torch.addcmul(o["shift"], y, 1 + o["scale"]) if o.get("scale") is not None else y
+
+    def add_layer_norm(a: Tensor, b: Tensor, *args: Any, **o: Any) -> tuple[Tensor, Tensor]:
+        residual = torch.addcmul(a, o["gate"], b)
+        return residual, layer_norm(residual, *args, **o)
 
     # Not in place: Liger would otherwise overwrite the incoming gradient, which the rivals share.
     functions: dict[str, Function] = {
@@ -73,6 +90,8 @@ def liger(case: Case, device: str) -> Function | None:
         "add_rms_norm": lambda a, b, w, eps, **o: ops.LigerFusedAddRMSNormFunction.apply(
             a, b, w, eps, *mode(o), False
         )[::-1],
+        "layer_norm": layer_norm,
+        "add_layer_norm": add_layer_norm,
         "silu_mul": ops.LigerSiLUMulFunction.apply,
         "linear_cross_entropy": lambda hidden, weight, target, **_: (
             ops.LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target)[0].float()

@@ -64,11 +64,13 @@ def whole_families(request):
     prepare = functools.cache(lambda source: catalogue.cpu.prepare(source.variants))
 
     def cpu_entry_after_its_family(variant):
-        prepare(variant.source)
+        if variant.source in catalogue.sources:
+            prepare(variant.source)
         return cpu_entry(variant)
 
     def mps_source_after_its_family(variant, aligned):
-        virtual_mps.compile_family(variant.source, aligned)
+        if variant.source in catalogue.sources:
+            virtual_mps.compile_family(variant.source, aligned)
         return mps_source(variant, aligned)
 
     if len(request.session.items) >= MANY_TESTS:

@@ -2,7 +2,10 @@
 
 from . import nn as nn
 from . import reference as reference
+from . import testing as testing
 from ._version import __version__ as __version__
+from .kernels import elementwise as elementwise
+from .kernels import kernel as kernel
 from .launches import record_launches as record_launches
 from .loading.load import load as load
 from .loading.load import load_tokenizer as load_tokenizer

@@ -63,7 +63,11 @@ def elementwise(name: str, out: Tensor | None, *arguments: object) -> Tensor:
     if not is_compiling():
         getattr(torch.ops.metaltile, name).out(*arguments, out=out)
         return out
-    result = getattr(torch.ops.metaltile, name)(*arguments)
+    return copied_into(name, out, getattr(torch.ops.metaltile, name)(*arguments))
+
+
+def copied_into(name: str, out: Tensor, result: Tensor) -> Tensor:
+    """What `out=` does under torch.compile."""
     if (result.shape, result.dtype, result.device) != (out.shape, out.dtype, out.device):
         raise RuntimeError(f"{name}: out must have the shape, dtype and device of the result")
     if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):

@@ -54,6 +54,11 @@ class Slot {
   c10::Storage nothing_, storage_;
 };
 
+// Users' ops count, since they plan and launch as the package's own do.
+inline bool names_our_op(std::string_view name) {
+  return name.starts_with("metaltile::") || name.starts_with("metaltile_user::");
+}
+
 // A call of an op through the dispatcher. Its tensors are views of the slots that it lists.
 struct Entry {
   c10::OperatorHandle op;
@@ -68,7 +73,7 @@ struct Entry {
   bool is_random;
 
   const std::string& name() const { return op.operator_name().name; }
-  bool is_ours() const { return name().starts_with("metaltile::"); }
+  bool is_ours() const { return names_our_op(name()); }
 };
 
 // Whether the op only allocates, as `empty` and its kin do.

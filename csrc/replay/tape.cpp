@@ -52,7 +52,7 @@ class Tape::Planner {
     {
       const Observer observer([&](const at::RecordFunction& op) {
         const c10::OperatorName name = *op.operator_name();
-        only_launches &= name.name.starts_with("metaltile::") || does_no_work(name);
+        only_launches &= names_our_op(name.name) || does_no_work(name);
       });
       const Listener listener([&](Dispatch launch) {
         const char* params = static_cast<const char*>(launch.params);

@@ -30,7 +30,8 @@ def others() -> dict[str, Any]:
         for name, thing in sorted(vars(mt).items())
         if not name.startswith("_") and name not in taken and callable(thing) and _is_ours(thing)
     }
-    return found | {f"nn.{name}": getattr(mt.nn, name) for name in mt.nn.__all__}
+    modules = {"nn": mt.nn, "testing": mt.testing}.items()
+    return found | {f"{m}.{name}": getattr(each, name) for m, each in modules for name in each.__all__}
 
 
 def docstring(thing: object) -> str:

@@ -37,7 +37,12 @@ class Catalogue:
         self.sources, self.root = list(sources), root
         self.cpu = CpuCompiler(root, instruction_set)
         self.used: dict[tuple[str, tuple[str, ...]], Variant] = {}
+        self._added: dict[str, Source] = {}
         self._rehearsal = _Rehearsal()
+
+    def add(self, kernel: str, name: str, text: str) -> None:
+        """A user's source, which may include our headers. Its kernel needs no list of variants."""
+        self._added[kernel] = Source(f"<{name}>", text, self.sources[0].headers, name)
 
     def listed(self) -> list[Variant]:
         """The variants that the sources list, which are those that the ops use."""
@@ -53,6 +58,8 @@ class Catalogue:
         def likeness(listed: Variant) -> int:
             return len(list(takewhile(bool, map(str.__eq__, listed.arguments, arguments))))
 
+        if kernel in self._added:
+            return self._added[kernel].variant(kernel, arguments)
         if (kernel, arguments) not in self.used:
             # Parsing every source would take longer than loading the kernel.
             sources = (source for source in self.sources if f" {kernel}<" in source.text)

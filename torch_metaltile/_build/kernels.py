@@ -107,9 +107,9 @@ def headers_in(folder: Path) -> dict[str, str]:
 class Source:
     """A Metal text, and the headers that it may include. Errors call it `file`."""
 
-    def __init__(self, file: str, text: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, file: str, text: str, headers: Mapping[str, str], name: str = "") -> None:
         self.file, self.text, self.headers = file, text, headers
-        self.name = Path(file).stem
+        self.name = name or Path(file).stem
         self._expanded: dict[str, tuple[str, str]] = {}
 
     @classmethod

@@ -74,9 +74,12 @@ def check(name: str, got: Tensor, expected: Expected) -> None:
     if expected.kind == "exact":
         right &= (value.signbit() == rounded.signbit()) | exact.isnan()
     if not right.all():
-        wrong = (~right).nonzero()
-        at = tuple(wrong[0].tolist())
+        # A NaN or an infinity that should not be there is as bad as can be.
+        excess = ((value - exact).abs() / (bound + NEGLIGIBLE)).nan_to_num(torch.inf, torch.inf)
+        worst = excess.masked_fill(right, -1).argmax().cpu()
+        at = tuple(int(i) for i in torch.unravel_index(worst, got.shape)) if got.dim() else ()
         raise AssertionError(
-            f"{name} is wrong in {len(wrong)} of {got.numel()} elements. At {list(at)} it is "
-            f"{value[at].item():.9g}, not {exact[at].item():.9g} within {bound[at].item():.3g}"
+            f"{name} is wrong in {int((~right).sum())} of {got.numel()} elements. The worst, at "
+            f"{list(at)}, is {value[at].item():.9g}, not {exact[at].item():.9g} within "
+            f"{bound[at].item():.3g}"
         )

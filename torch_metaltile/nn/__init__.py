@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from ..ops import DEVICES, FLOATS, as_dtype
 from ..ops.gate import gelu_mul, silu_mul
+from ..ops.layer_norm import layer_norm
 from ..ops.loss import Reduction, cross_entropy, linear_cross_entropy
 from ..ops.norm import rms_norm
 from ..ops.unary import Approximate
@@ -17,18 +18,26 @@ from .packed import PackedWeight
 __all__ = [
     "CrossEntropyLoss",
     "GeGLU",
+    "LayerNorm",
     "LinearCrossEntropyLoss",
     "PackedWeight",
     "RMSNorm",
     "SwiGLU",
 ]
 
-# The devices on which autocast runs torch's RMS norm in float32.
-_WIDENS_NORM = tuple(
-    device
-    for device in DEVICES
-    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device.upper()}")
-)
+
+def _widening(op: str) -> tuple[str, ...]:
+    """The devices on which autocast runs this norm of torch's in float32."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return tuple(d for d in DEVICES if has_kernel(f"aten::{op}", f"Autocast{d.upper()}"))
+
+
+_WIDEN_RMS_NORM, _WIDEN_LAYER_NORM = _widening("rms_norm"), _widening("layer_norm")
+
+
+def _widened(x: Tensor, devices: tuple[str, ...]) -> torch.dtype | None:
+    device = x.device.type
+    return torch.float32 if device in devices and torch.is_autocast_enabled(device) else None
 
 
 def _suits_our_ops(tensor: Tensor) -> bool:
@@ -44,21 +53,23 @@ def _suits_our_ops(tensor: Tensor) -> bool:
     )
 
 
+def _suits_our_norms(x: Tensor, shape: tuple[int, ...], *parameters: Tensor | None) -> bool:
+    return (
+        _suits_our_ops(x)
+        and len(shape) > 0
+        and x.shape[-len(shape) :] == shape
+        and all(p is None or (_suits_our_ops(p) and p.shape == shape) for p in parameters)
+    )
+
+
 def torch_rms_norm(module: torch.nn.RMSNorm, x: Tensor) -> Tensor:
     """What `torch.nn.RMSNorm` computes: in one launch, or else by torch's own function."""
     shape, weight, eps = tuple(module.normalized_shape), module.weight, module.eps
-    if not (
-        _suits_our_ops(x)
-        and shape
-        and x.shape[-len(shape) :] == shape
-        and (weight is None or (_suits_our_ops(weight) and weight.shape == shape))
-        and (eps is None or eps >= 0)
-    ):
+    if not (_suits_our_norms(x, shape, weight) and (eps is None or eps >= 0)):
         return F.rms_norm(x, list(shape), weight, eps)
     # Torch takes the epsilon of the type that it computes in, for 16-bit inputs too.
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    device = x.device.type
-    dtype = torch.float32 if device in _WIDENS_NORM and torch.is_autocast_enabled(device) else None
+    dtype = _widened(x, _WIDEN_RMS_NORM)
     if len(shape) == 1:
         return rms_norm(x, weight, eps, out_dtype=dtype)
     flat = None if weight is None else weight.flatten()
@@ -73,6 +84,29 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch_rms_norm(self, x)
+
+
+def torch_layer_norm(module: torch.nn.LayerNorm, x: Tensor) -> Tensor:
+    """What `torch.nn.LayerNorm` computes: in one launch, or else by torch's own function."""
+    shape, weight, bias = tuple(module.normalized_shape), module.weight, module.bias
+    if not (_suits_our_norms(x, shape, weight, bias) and module.eps >= 0):
+        return F.layer_norm(x, shape, weight, bias, module.eps)
+    dtype = _widened(x, _WIDEN_LAYER_NORM)
+    if len(shape) == 1:
+        return layer_norm(x, weight, bias, module.eps, out_dtype=dtype)
+    flat = [None if each is None else each.flatten() for each in (weight, bias)]
+    y = layer_norm(x.flatten(-len(shape)), flat[0], flat[1], module.eps, out_dtype=dtype)
+    return y.view(x.shape)
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """A drop-in for `torch.nn.LayerNorm`, with the same arguments and state.
+
+    What the kernel does not take, such as float64 or a call under `torch.func`, goes to torch.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch_layer_norm(self, input)
 
 
 class SwiGLU(torch.nn.Module):

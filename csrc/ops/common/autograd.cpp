@@ -1,5 +1,6 @@
 #include "ops/common/autograd.h"
 
+#include <ATen/FuncTorchTLS.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <deque>
@@ -196,6 +197,17 @@ struct Fused : torch::autograd::Function<Fused> {
 
 namespace {
 
+// Torch refuses a C++ autograd function under torch.func, without saying whose it is.
+void refuse_torch_func(const c10::OperatorHandle& op) {
+  try {
+    if (const auto& transforms = at::functorch::functorchTLSAccessor())
+      transforms->checkSupportsCppAutogradFunction();
+  } catch (const c10::Error&) {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, short_name(op), ": torch.func cannot differentiate this op;",
+                                " use torch.autograd.grad, or the op's mt.reference");
+  }
+}
+
 struct Kernel : c10::OperatorKernel {
   explicit Kernel(Gradient gradient) : gradient(std::move(gradient)) {}
 
@@ -219,6 +231,7 @@ struct Kernel : c10::OperatorKernel {
                 op.schema().overload_name() == "out" ? ": out=" : ": this op",
                 " has no gradient, but an argument requires one; call it under torch.no_grad()");
 
+    refuse_torch_func(op);
     const Forward call{op, gradient, keys, arguments.vec()};
     torch::jit::drop(*stack, count);
     variable_list inputs;
