@@ -71,7 +71,9 @@ def liger(case: Case, device: str) -> Function | None:
     def mode(options: dict[str, Any]) -> tuple[float, str]:
         return options["weight_offset"], "llama" if options["rounding"] == "llama" else "gemma"
 
-    def layer_norm(x: Tensor, weight: Any = None, bias: Any = None, eps: float = 1e-5, **o: Any) -> Tensor:
+    def layer_norm(
+        x: Tensor, weight: Any = None, bias: Any = None, eps: float = 1e-5, **o: Any
+    ) -> Tensor:
         """Liger's needs a weight and a bias, and leaves the modulation to torch."""
         if weight is None:
             weight, bias = _identity(x.shape[-1], x.dtype)

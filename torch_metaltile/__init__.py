@@ -10,11 +10,14 @@ from .launches import record_launches as record_launches
 from .loading.load import load as load
 from .loading.load import load_tokenizer as load_tokenizer
 from .loading.quantize import quantize as quantize
+from .ops import batching as _batching  # noqa: F401 (registers rules)
+from .ops import flops as _flops  # noqa: F401 (registers formulas)
 from .ops.attention import *
 from .ops.cast import *
 from .ops.conv import *
 from .ops.decode import *
 from .ops.delta import *
+from .ops.drop_in import *
 from .ops.embedding import *
 from .ops.fma import *
 from .ops.gate import *

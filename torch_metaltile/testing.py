@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .manifest.calls import Arguments, differentiable, invoke
+from .manifest.calls import Arguments, differentiable, invoke, spared
 from .manifest.loader import entries
 from .manifest.model import Case, Entry, Kind
 from .manifest.tolerance import Expected, check
@@ -53,9 +53,7 @@ def assert_matches(
     if "out" in kwargs:
         raise TypeError("assert_matches: leave out out=; the result is what is checked")
     with torch.no_grad():
-        standard = (
-            _of_any(op, reference, args, kwargs) if reference else _of_ours(op, args, kwargs)
-        )
+        standard = _of_any(op, reference, args, kwargs) if reference else _of_ours(op, args, kwargs)
         arguments = standard.arguments
         before = copy_to(arguments, "cpu", wide=False)
         outputs = invoke(standard.function, arguments)
@@ -122,7 +120,7 @@ def _of_ours(op: Function, args: tuple[object, ...], kwargs: dict[str, object]) 
     case = Case(entry, "given", values, tuple(arguments))
     written = tuple(name for name in entry.written if name in arguments)
     # First, so that bad arguments get the op's own error and not the reference's.
-    invoke(op, arguments | {name: arguments[name].clone() for name in written})
+    invoke(op, spared(entry, arguments))
     return _Standard(
         op,
         entry.function("reference"),

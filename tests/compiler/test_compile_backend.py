@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import torch_metaltile as mt
+from benchmarks.own_model import DiTBlock
 from torch_metaltile.compiler import Report, backend
 
 from ..helpers import ROOT, assert_same_bits, kernels_of, python
@@ -103,6 +104,62 @@ def rope(q, k, cos, sin, turn=rotated):
     return [turn(x.transpose(1, 2), cos.unsqueeze(1), sin[:, None]) for x in (q, k)]
 
 
+def interleaved(x, cos, sin):
+    """As in diffusers."""
+    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    turned = torch.stack([-imaginary, real], dim=-1).flatten(3)
+    return (x.float() * cos.float() + turned.float() * sin.float()).to(x.dtype)
+
+
+def every_two(x, cos, sin):
+    return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).view_as(x) * sin
+
+
+def by_halves(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def backwards(x, cos, sin):
+    """As in nanochat."""
+    a, b = x[..., :4], x[..., 4:]
+    return torch.cat([a * cos + b * sin, a * (-sin) + b * cos], 3)
+
+
+def by_pairs(x, table):
+    """As in gpt-fast."""
+    pairs, table = x.float().reshape(*x.shape[:-1], -1, 2), table.view(1, 5, 1, 4, 2)
+    first = pairs[..., 0] * table[..., 0] - pairs[..., 1] * table[..., 1]
+    second = pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]
+    return torch.stack([first, second], -1).flatten(3).type_as(x)
+
+
+def reflected(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos + b * sin, b * cos + a * sin], -1)
+
+
+def modulated(x, scale, shift):
+    return F.layer_norm(x, W, eps=1e-6) * (1 + scale) + shift
+
+
+def gated_residual(a, b, terms):
+    gate, scale, shift = terms[:, None].chunk(3, -1)
+    total = a + gate * b
+    return total, modulated(total, scale, shift)
+
+
+def masked_attention(q, k, v, **options):
+    """With a mask that would spoil the gradient of torch's fused attention."""
+    mask = torch.full((5, 5), -1e4, device=q.device, dtype=q.dtype).triu(1)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+
+
+def capped(logits, cap=2.0):
+    return torch.tanh(logits / 2.0) * cap
+
+
 def loss(logits, **options):
     rows = logits.float().reshape(-1, logits.shape[-1])
     target = torch.arange(rows.shape[0], device=rows.device) % 7
@@ -179,6 +236,48 @@ MATCHES = [
         [Q, K, HEAD, HEAD, ANGLES, ANGLES],
         qk_norm_rope=1,
     ),
+    case("interleaved", lambda *a: rope(*a, interleaved), [Q, K, ANGLES, ANGLES], F32, rope=1),
+    case("widened pairs", interleaved, [Q, (4, 8), (4, 8)], rope=1),
+    case("every two", every_two, [Q, (4, 8), (4, 8)], rope=1),
+    case("half tables", lambda *a: rope(*a, by_halves), [Q, K, (1, 5, 4), (1, 5, 4)], rope=1),
+    case(
+        "backwards",
+        lambda q, k, *angles: [backwards(x, *angles) for x in (q, k)],
+        [Q, K, (1, 5, 1, 4), (1, 5, 1, 4)],
+        rope=1,
+    ),
+    case("by pairs", lambda q, k, t: (by_pairs(q, t), by_pairs(k, t)), [Q, K, (5, 4, 2)], rope=1),
+    case(
+        "qk norm by halves",
+        lambda q, k, u, w, *angles: rope(llama(q, u), llama(k, w), *angles, by_halves),
+        [Q, K, HEAD, HEAD, (1, 5, 4), (1, 5, 4)],
+        qk_norm_rope=1,
+    ),
+    case("power", lambda x: x * (x.pow(2).mean(-1, True) + 1e-6) ** -0.5, [X], F32, rms_norm=1),
+    case("layer norm", lambda x, w, b: F.layer_norm(x, W, w, b), [X, W, W], layer_norm=1),
+    case("adaLN", modulated, [X, (2, 1, 16), W], layer_norm=1),
+    case(
+        "wide adaLN",
+        lambda *a: modulated(*(x.float() for x in a)).half(),
+        [X] * 3,
+        F16,
+        layer_norm=1,
+    ),
+    case("post-norm", lambda a, b: F.layer_norm(a + b, W), [X, X], F32, add_layer_norm=1),
+    case("gated residual", gated_residual, [X, X, (2, 48)], add_layer_norm=1),
+    case("attention", lambda *a: masked_attention(*a, scale=0.3), [Q, K, K], F32, attention=1),
+    case("smoothing", lambda x: loss(x, label_smoothing=0.1), [X], cross_entropy=1),
+    case(
+        "class weights", lambda x: loss(x, weight=x[0, 0].detach().abs()), [X], F32, cross_entropy=1
+    ),
+    case("capped", lambda x: loss(2 * torch.tanh(x.float() * 0.5)), [X], cross_entropy=1),
+    case(
+        "capped linear loss",
+        lambda *a: loss(capped(F.linear(*a))[:, :-1]),
+        [X, (9, 16), (9,)],
+        F32,
+        linear_cross_entropy=1,
+    ),
     case("combine", lambda v, w: (w[..., None] * v).sum(1), [X, X[:2]], moe_combine=1),
     case("loss", lambda x: loss(x, ignore_index=3, reduction="none"), [X], cross_entropy=1),
     case("linear loss", lambda h, w: loss(F.linear(h, w)), [X, (9, 16)], linear_cross_entropy=1),
@@ -231,8 +330,10 @@ NEAR_MISSES = [
         rope=1,
     ),
     case("sum over tokens", lambda v, w: (v * w).sum(0), [X, ROW]),
-    case("smoothing", lambda x: loss(x, label_smoothing=0.1), [X], F32),
-    case("bias", lambda *a: loss(F.linear(*a)), [X, (9, 16), (9,)], cross_entropy=1),
+    case("reflected", reflected, [Q, (4, 4), (4, 4)]),
+    case("other cap", lambda x: loss(capped(x, 3.0)), [X], F32, cross_entropy=1),
+    case("scale by row", modulated, [X, ROW, W], F32, layer_norm=1, scalar_fma=1),
+    case("two plus scale", lambda x, s: F.layer_norm(x, W) * (2 + s), [X, W], layer_norm=1),
     case("fewer classes", lambda h, w: loss((h @ w)[..., :8]), [X, (16, 9)], cross_entropy=1),
 ]
 
@@ -365,6 +466,54 @@ def test_the_report_says_what_and_why():
         "left alone:",
         "    1 silu_mul: a value inside it is used elsewhere",
     ]
+
+
+def in_place_gate(x):
+    y = x * 2
+    y *= x.sigmoid()
+    return y
+
+
+def as_complex(x):
+    z = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(z * z)
+
+
+@pytest.mark.parametrize(
+    "function, name, reason",
+    [
+        (lambda x: unit(x.bfloat16()), "rms_norm", "16 bits"),
+        (lambda x: unit(x, dim=1), "rms_norm", "last dimension"),
+        (lambda x: unit(x, x.max()), "rms_norm", "eps comes from a tensor"),
+        (lambda x: F.layer_norm(x, Q[2:]), "layer_norm", "last dimension"),
+        (lambda x: masked_attention(x, x, x, dropout_p=0.1), "attention", "dropout"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), "attention", "prefers torch's"),
+        (lambda x: F.cross_entropy(x[0, 0], x[0, 1]), "cross_entropy", "probabilities"),
+        (lambda x: F.cross_entropy(x, x.argmax(1)), "cross_entropy", "flatten"),
+        (lambda x: x * x + torch.cat((-x[..., :4], x[..., 4:]), -1) * x, "rope", "swapped"),
+        (as_complex, "rope", "complex"),
+        (in_place_gate, "sigmoid_mul", "in place"),
+    ],
+)
+def test_a_near_miss_is_reported(function, name, reason):
+    fast, report = compiled(function)
+    fast(torch.randn(Q))
+    [((found, why), count)] = report.left.items()
+    assert (found, count) == (name, 1) and reason in why
+
+
+@pytest.mark.parametrize("dynamic, autocast", [(False, True), (True, False)])
+def test_a_diffusion_block(dynamic, autocast):
+    block = DiTBlock(32, 2)
+
+    def step(x, condition):
+        with torch.autocast("cpu", BF16, enabled=autocast):
+            return block(block(x, condition), condition)
+
+    fast, report = compiled(step, dynamic)
+    inputs = tensors([(3, 5, 32), (3, 32)], F32, "cpu")
+    assert_like_eager(fast, step, inputs, BF16 if autocast else F32, list(block.parameters()))
+    assert report.fused == {"layer_norm": 1, "add_layer_norm": 3}, str(report)
 
 
 def test_an_unknown_option_is_refused():

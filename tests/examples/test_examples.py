@@ -48,6 +48,18 @@ def example(model, monkeypatch, capsys):
     return run
 
 
+def test_own_model(monkeypatch, capsys):
+    sizes = ["--steps", "8", "--batch", "2", "--tokens", "16", "--heads", "1"]
+    monkeypatch.setattr(sys, "argv", ["own_model.py", "--device", "cpu", *sizes])
+    runpy.run_path(str(ROOT / "examples" / "own_model.py"), run_name="__main__")
+    out = capsys.readouterr().out
+    assert "The losses are the same." in out
+    for fused in ("4 add_layer_norm", "1 layer_norm", "1 linear_cross_entropy", "2 rope"):
+        assert fused in out
+    first, last = map(float, re.search(r"by hand +(\S+) +(\S+)", out).groups())
+    assert last < first - 0.5
+
+
 def test_residual_norms(example):
     assert "The texts are the same." in example("residual_norms.py", "--tokens", "6")
 

@@ -113,7 +113,9 @@ def test_the_softmax_is_right_at_any_width(width, device):
 
 @pytest.mark.parametrize("width", [0, 37, 1024])
 def test_every_kind_of_input_and_output(width, device):
-    assert_matches(mixed, *mixed_arguments(device, width), reference=mixed_reference, gradients=True)
+    assert_matches(
+        mixed, *mixed_arguments(device, width), reference=mixed_reference, gradients=True
+    )
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -195,7 +197,9 @@ def test_one_dynamic_graph_and_an_export(device):
         x, *rest = mixed_arguments(device, width)
         x.requires_grad_()
         with torch.compiler.set_stance(stance):
-            got, expected = (torch.autograd.grad(f(x, *rest)[1].sum(), x) for f in (compiled, Module()))
+            got, expected = (
+                torch.autograd.grad(f(x, *rest)[1].sum(), x) for f in (compiled, Module())
+            )
         assert_same_bits(*got, *expected)
     program = torch.export.export(Module(), (x, *rest))
     assert "metaltile_user.mixed_" in str(program.graph)
@@ -223,7 +227,9 @@ def test_vmap(device):
         with mt.record_launches() as launches:
             got = torch.vmap(op, dims)(*arguments)
         assert sum(not launch.kernel.startswith("aten::") for launch in launches) == 1
-        second = op(*(a if d is None else a.select(d, 1) for a, d in zip(arguments, dims, strict=True)))
+        second = op(
+            *(a if d is None else a.select(d, 1) for a, d in zip(arguments, dims, strict=True))
+        )
         assert_close(torch.utils._pytree.tree_map(lambda y: y[1], got), second)
 
 

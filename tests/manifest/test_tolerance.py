@@ -86,7 +86,9 @@ def test_the_ulp_follows_the_exponent_and_stops_at_the_subnormals():
 def test_one_bad_element_among_many_is_located():
     got = torch.ones(100, 100)
     got[41, 7] = 1.001
-    with pytest.raises(AssertionError, match=r"1 of 10000 elements. The worst, at \[41, 7\], is 1.001"):
+    with pytest.raises(
+        AssertionError, match=r"1 of 10000 elements. The worst, at \[41, 7\], is 1.001"
+    ):
         check("y", got, Expected("rounded", torch.ones(100, 100).double()))
 
 

@@ -77,7 +77,9 @@ def test_only_one_result_is_used(used, device):
 def test_the_chunks_of_one_modulation_take_one_launch(device):
     x, modulation = torch.randn(2, 5, 16).to(device), torch.randn(2, 1, 96).to(device)
     shift, scale, gate, *_ = modulation.chunk(6, -1)
-    assert len(kernels_of(lambda: mt.add_layer_norm(x, x, scale=scale, shift=shift, gate=gate))) == 1
+    assert (
+        len(kernels_of(lambda: mt.add_layer_norm(x, x, scale=scale, shift=shift, gate=gate))) == 1
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 8), (2, 1, 1), (1, 2, 3, 8)])

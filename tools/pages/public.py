@@ -31,7 +31,9 @@ def others() -> dict[str, Any]:
         if not name.startswith("_") and name not in taken and callable(thing) and _is_ours(thing)
     }
     modules = {"nn": mt.nn, "testing": mt.testing}.items()
-    return found | {f"{m}.{name}": getattr(each, name) for m, each in modules for name in each.__all__}
+    return found | {
+        f"{m}.{name}": getattr(each, name) for m, each in modules for name in each.__all__
+    }
 
 
 def docstring(thing: object) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch.fx import GraphModule, Node
 
-from . import elementwise, losses, norms, rotary
+from . import attention, elementwise, layer_norms, losses, norms, rotary
 from .effects import spoils_graph, written
+from .near_misses import near_miss
 from .report import Report
 from .rewrite import Match, Refused, apply
 
@@ -15,6 +16,8 @@ Pattern = Callable[[Node], Iterator[Match]]
 # A pattern comes before those that match a part of it, and after those whose ops it builds on.
 PATTERNS: tuple[Pattern, ...] = (
     losses.cross_entropy,
+    attention.attention,
+    layer_norms.layer_norm,
     norms.rms_norm,
     rotary.rope,
     rotary.qk_norm_rope,
@@ -22,6 +25,7 @@ PATTERNS: tuple[Pattern, ...] = (
     elementwise.chain8,
     elementwise.scalar_fma,
     norms.add_rms_norm,
+    layer_norms.add_layer_norm,
     elementwise.gate,
     elementwise.silu_cast,
 )
@@ -50,6 +54,8 @@ def _fuse(module: GraphModule, patterns: Sequence[Pattern], report: Report) -> N
             report.fused[name] += 1
         elif getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
             _fuse(getattr(module, node.args[0].target), patterns, report)
+        elif missed := near_miss(node):
+            report.left[missed] += 1
     graph.lint()
     module.recompile()
 

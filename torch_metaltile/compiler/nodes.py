@@ -60,14 +60,40 @@ def _loss(
     reduction: str = "mean",
     label_smoothing: object = 0.0,
 ) -> Operands | None:
-    plain = (weight, size_average, reduce) == (None, None, None) and number(label_smoothing) == 0
-    return (input, target, ignore_index, reduction) if plain else None
+    plain = (size_average, reduce) == (None, None)
+    return (input, target, weight, ignore_index, reduction, label_smoothing) if plain else None
+
+
+def _layer_norm(
+    input: object,
+    normalized_shape: object,
+    weight: object = None,
+    bias: object = None,
+    eps: object = 1e-5,
+    cudnn_enable: bool = True,
+) -> Operands:
+    return input, normalized_shape, weight, bias, eps
+
+
+def _attention(
+    query: object,
+    key: object,
+    value: object,
+    attn_mask: object = None,
+    dropout_p: object = 0.0,
+    is_causal: object = False,
+    *,
+    scale: object = None,
+    enable_gqa: object = False,
+) -> Operands:
+    return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
 
 
 # Each kind: its other names, and its operands. A call with more arguments (`alpha`, `out`,
 # `dtype`, `rounding_mode`) does not bind, and so is not of that kind.
 KINDS: dict[str, tuple[str, Callable[..., Operands | None]]] = {
     "add": ("", _two),
+    "sub": ("subtract", _two),
     "mul": ("multiply", _two),
     "div": ("divide truediv true_divide", _two),
     "matmul": ("mm", _two),
@@ -77,25 +103,29 @@ KINDS: dict[str, tuple[str, Callable[..., Operands | None]]] = {
     "rsqrt": ("", _one),
     "neg": ("negative", _one),
     "sigmoid": ("", _one),
+    "tanh": ("", _one),
     "silu": ("", lambda input, inplace=False: None if inplace else (input,)),
     "gelu": ("", lambda input, approximate="none": (input, approximate)),
     "mean": ("", _reduction),
     "sum": ("", _reduction),
     "cat": ("concat concatenate", lambda tensors, dim=0: (tensors, dim)),
-    "linear": ("", lambda input, weight, bias=None: None if bias else (input, weight)),
+    "stack": ("", lambda tensors, dim=0: (tensors, dim)),
+    "linear": ("", lambda input, weight, bias=None: (input, weight, bias)),
     "rms_norm": (
         "",
         lambda input, normalized_shape, weight=None, eps=None: (
-            (input, weight, eps) if len(normalized_shape) == 1 else None
+            (input, normalized_shape, weight, eps)
         ),
     ),
+    "layer_norm": ("", _layer_norm),
+    "scaled_dot_product_attention": ("", _attention),
     "cross_entropy": ("", _loss),
     "to": ("float half bfloat16 type type_as contiguous", _first),
-    "reshape": ("view flatten", _first),
+    "reshape": ("view flatten unflatten view_as reshape_as", _first),
     "transpose": ("", lambda input, dim0, dim1: (input, dim0, dim1)),
     "unsqueeze": ("", _first),
     "narrow": ("", _first),
-    "split": ("chunk", _first),
+    "split": ("chunk unbind", _first),
     "getitem": ("", _two),
 }
 # The kinds that only view, copy or cast. A match may hold one that has other users: it then stays
@@ -177,6 +207,13 @@ def unwidened(node: Node) -> Node:
     while (source := cast_from(node)) and dtype(node) in (dtype(source), torch.float32):
         node = source
     return node
+
+
+def before_rounding(node: Node) -> Node | None:
+    """`node`, before a last cast. None for any cast but one down from float32, an op's own rounding."""
+    if not (source := cast_from(node)):
+        return node
+    return uncopied(source) if dtype(source) == torch.float32 != dtype(node) else None
 
 
 def made_by(node: Node, wanted: str) -> Operands | None:

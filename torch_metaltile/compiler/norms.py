@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from .nodes import (
+    before_rounding,
     both_ways,
     cast_from,
     dtype,
@@ -26,12 +27,8 @@ from .rewrite import Match, fused
 
 def rms_norm(node: Node) -> Iterator[Match]:
     """`x * rsqrt(mean(x^2) + eps)` in float32, with or without a weight and a last cast."""
-    product = node
-    if source := cast_from(node):
-        product = uncopied(source)
-        # Only a cast down from float32 can be the op's own rounding.
-        if dtype(source) != torch.float32 or dtype(node) == torch.float32:
-            return
+    if not (product := before_rounding(node)):
+        return
     for x, weight, eps, offset, rounding in _forms(product):
         options = {"weight_offset": offset, "rounding": rounding, "out_dtype": dtype(node)}
         yield Match({node: fused("rms_norm", x, weight, eps, **options)})
@@ -95,26 +92,42 @@ def _weight(node: Node | None) -> tuple[Node | None, float]:
 
 def _normalised(node: Node) -> tuple[Node, Node | None, float] | None:
     """`(x, weight, eps)` if `node` normalises `x`. Only `F.rms_norm` can give a weight here."""
-    if found := operands(node, "rms_norm"):
-        x, weight, eps = found
+    if (found := operands(node, "rms_norm")) and len(value(found[1])) == 1:
+        x, _, weight, eps = found
         eps = torch.finfo(torch.float32).eps if eps is None else number(eps)
         return None if eps is None else (unwidened(x), weight, eps)
-    forms = [(x, made_by(r, "rsqrt")) for x, r in both_ways(operands(node, "mul"))]
-    if quotient := operands(node, "div"):
-        forms.append((quotient[0], made_by(quotient[1], "sqrt")))
-    for x, root in forms:
-        for mean, eps in both_ways(made_by(root[0], "add") if root else None):
-            if _is_mean_square(mean, unwidened(x)) and (eps := number(eps)) is not None:
-                return unwidened(x), None, float(eps)
+    for x, mean, eps in scalings(node):
+        if _is_mean_square(mean, x) and (known := number(eps)) is not None:
+            return x, None, float(known)
     return None
+
+
+def scalings(node: Node) -> Iterator[tuple[Node, Node, object]]:
+    """Each way to read `node` as `x * (mean + eps) ** -0.5`, in any spelling."""
+    forms = [(x, _root(r, "rsqrt", -0.5)) for x, r in both_ways(operands(node, "mul"))]
+    if quotient := operands(node, "div"):
+        forms.append((quotient[0], _root(quotient[1], "sqrt", 0.5)))
+    for x, root in forms:
+        for mean, eps in both_ways(made_by(root, "add") if root and is_data(x) else None):
+            yield unwidened(x), mean, eps
+
+
+def _root(node: Node, function: str, exponent: float) -> Node | None:
+    """What `node` is this function, or this power, of."""
+    if (power := made_by(node, "pow")) and number(power[1]) == exponent:
+        return power[0]
+    return found[0] if (found := made_by(node, function)) else None
 
 
 def _is_mean_square(node: Node, x: Node) -> bool:
     mean = made_by(node, "mean")
     if not mean or not is_axis(mean[1], mean[0], -1) or not mean[2]:
         return False
-    square = mean[0]
+    return is_square_of(mean[0], x) and dtype(mean[0]) == torch.float32
+
+
+def is_square_of(square: Node, x: Node) -> bool:
     bases = made_by(square, "square") or made_by(square, "mul")
     if (power := made_by(square, "pow")) and number(power[1]) == 2:
         bases = power[:1]
-    return bases is not None and dtype(square) == torch.float32 and {*map(unwidened, bases)} == {x}
+    return bases is not None and {*map(unwidened, bases)} == {x}

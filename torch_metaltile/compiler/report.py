@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 # new report empty.
 @dataclass(eq=False)
 class Report:
-    """`fused` counts the ops put in, by name; `left` the matches refused, by name and reason."""
+    """`fused` counts the ops put in, by name; `left` the near misses, by name and reason."""
 
     graphs: int = 0
     fused: Counter[str] = field(default_factory=Counter)

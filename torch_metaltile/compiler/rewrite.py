@@ -46,6 +46,7 @@ class Match:
 
     results: dict[Node, Call]
     duplicates: Sequence[Node] = ()
+    worth_a_copy: bool = False  # of a result to other strides, however few nodes it replaces
 
     def parts(self) -> list[object]:
         found: list[object] = list(self.results.values())
@@ -79,7 +80,9 @@ def apply(match: Match, writers: Sequence[Node]) -> None:
     fakes: dict[Call, object] = {}
     with _faking(outputs):
         _check_devices(inputs, outputs)
-        results = {old: _fitted(old, call, fakes, len(dead)) for old, call in match.results.items()}
+        # A copy pays only if it and the op replace more than two nodes.
+        may_copy = match.worth_a_copy or len(dead) > 2
+        results = {old: _fitted(old, call, fakes, may_copy) for old, call in match.results.items()}
 
     graph, last = place.graph, max(outputs)
 
@@ -105,8 +108,8 @@ def _covered(outputs: set[Node], inputs: set[Node]) -> list[Node]:
     found, pending = set(outputs), list(outputs)
     while pending:
         node = pending.pop()
-        # The second tensor of `type_as` gives only its dtype.
-        for source in node.all_input_nodes[: 1 if kind(node) == "to" else None]:
+        # The second tensor of `type_as` or `view_as` gives only its dtype or shape.
+        for source in node.all_input_nodes[: 1 if kind(node) in ("to", "reshape") else None]:
             held = value(source)
             many = isinstance(held, tuple | list) and any(isinstance(x, Tensor) for x in held)
             if (many or isinstance(held, Tensor)) and source not in inputs and source not in found:
@@ -182,7 +185,7 @@ def _run(call: Call, args: Any, kwargs: Any) -> Any:
         raise Refused(str(error).splitlines()[0]) from error
 
 
-def _fitted(old: Node, call: Call, fakes: dict[Call, object], replaced: int) -> Call:
+def _fitted(old: Node, call: Call, fakes: dict[Call, object], may_copy: bool) -> Call:
     """`call`, copied to the strides of `old` if need be. Raises `Refused` if it cannot match.
 
     The call is run on fake tensors, so that the op's own checks judge its arguments.
@@ -192,8 +195,7 @@ def _fitted(old: Node, call: Call, fakes: dict[Call, object], replaced: int) -> 
         raise Refused("the result would have another dtype or shape")
     if _same_strides(got, wanted):
         return call
-    # A copy pays only if it and the op replace more than two nodes.
-    if replaced > 2:
+    if may_copy:
         call = Call(relayout, call, _run(Call("dim_order"), (wanted,), {}))
         if _same_strides(_fold(call, _run, fakes), wanted):
             return call

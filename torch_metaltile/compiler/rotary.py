@@ -1,5 +1,6 @@
 """Patterns: rotary position embeddings, and the norm of each head before them."""
 
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar, cast
@@ -8,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from .nodes import (
+    before_rounding,
     both_ways,
     dtype,
     equal,
@@ -18,23 +20,38 @@ from .nodes import (
     operands,
     storage,
     uncopied,
+    unwidened,
     value,
 )
 from .rewrite import Call, Match, fused
 
 Heads = TypeVar("Heads", Node, Call)
+Size = int | torch.SymInt
+
+VIEWS = ("getitem", "narrow", "unsqueeze", "reshape", "to")
+
+
+class Form(NamedTuple):
+    interleaved: bool = False
+    half_tables: bool = False
+    backwards: bool = False  # by the negatives of the angles
+
+
+Found = tuple[Node, tuple[Node, ...], tuple[Node, ...], Form]  # x, its tables and its form
 
 
 class Rotation(NamedTuple):
     result: Node
     total: Node  # The rotated channels alone.
     x: Node
-    cos: Node
-    sin: Node
+    # Each table once for each time that it is used.
+    cosines: tuple[Node, ...]
+    sines: tuple[Node, ...]
+    form: Form
 
 
 def rope(node: Node) -> Iterator[Match]:
-    """`x * cos + rotate_half(x) * sin`, paired with the previous rotation by the same angles."""
+    """A rotation of pairs of channels, along with the previous one by the same angles."""
     k = _rotation(node)
     if not k:
         return
@@ -57,7 +74,18 @@ def qk_norm_rope(node: Node) -> Iterator[Match]:
         return
     options = dict(q_norm.kwargs)
     if options.pop("out_dtype") == torch.promote_types(value(x).dtype, value(cos).dtype):
-        both = fused("qk_norm_rope", q_input, k_input, q_weight, k_weight, cos, sin, eps, **options)
+        both = fused(
+            "qk_norm_rope",
+            q_input,
+            k_input,
+            q_weight,
+            k_weight,
+            cos,
+            sin,
+            eps,
+            **options,
+            **node.kwargs,
+        )
         yield Match({user: Call(operator.getitem, both, user.args[1]) for user in node.users})
 
 
@@ -75,7 +103,7 @@ def _before_norm(node: Node) -> tuple[Node, object] | None:
 def _match(rotations: list[Rotation]) -> Match:
     first, last = rotations[0], rotations[-1]
     batch, heads, tokens = -4, -3, -2
-    shape = (1, 1, 1, *value(first.cos).shape)
+    shape = (1, 1, 1, *value(first.cosines[0]).shape)
     by_token = not (equal(shape[heads], 1) and equal(shape[tokens], value(first.x).shape[tokens]))
 
     def heads_first(x: Heads) -> Heads | Call:
@@ -89,54 +117,149 @@ def _match(rotations: list[Rotation]) -> Match:
 
     q = heads_first(first.x)
     k = heads_first(last.x) if last is not first else Call("narrow", Call("detach", q), 1, 0, 0)
-    both = fused("rope", q, k, angles(first.cos), angles(first.sin))
+    cos, sin = angles(first.cosines[0]), angles(first.sines[0])
+    options = {**first.form._asdict(), "out_dtype": dtype(first.result)}
+    both = fused(
+        "rope", q, k, cos, Call("neg", sin) if options.pop("backwards") else sin, **options
+    )
     results = {each.result: heads_first(both.result(i)) for i, each in enumerate(rotations)}
-    return Match(results, duplicates=(last.cos, last.sin))
+    tables = [table for each in rotations for table in (*each.cosines, *each.sines)]
+    return Match(results, duplicates=tables)
 
 
 def _partner(k: Rotation) -> Rotation | None:
     node = k.result.prev
     while node.op != "root":
         if (q := _rotation(node)) and q.total is not k.total:
-            return q if _same_view(q.cos, k.cos) and _same_view(q.sin, k.sin) else None
+            alike = (q.form, dtype(q.result)) == (k.form, dtype(k.result))
+            tables = (q.cosines[0], k.cosines[0]), (q.sines[0], k.sines[0])
+            return q if alike and all(_same_view(*pair) for pair in tables) else None
         node = node.prev
     return None
 
 
-def _same_view(a: object, b: object) -> bool:
-    if a is b:
-        return True
+def _viewed(node: Node) -> list[Node]:
+    """`node`, and then each tensor that the one before is a view of."""
+    found = next(filter(None, (operands(node, kind) for kind in VIEWS)), None)
+    source = (operands(found[0], "split") or found)[0] if found else None
+    is_view = is_data(source) and dtype(source) == dtype(node) and storage(source) == storage(node)
+    return [node, *_viewed(source)] if is_view else [node]
+
+
+def _same_view(a: Node, b: Node) -> bool:
+    x, y = value(a), value(b)
     return (
-        isinstance(a, Node)
-        and isinstance(b, Node)
-        and any(operands(a, kind) and operands(b, kind) for kind in ("getitem", "unsqueeze"))
-        and storage(a) == storage(b)
-        and bool(a.args and b.args)
-        and (a.args[1:], a.kwargs) == (b.args[1:], b.kwargs)
-        and _same_view(a.args[0], b.args[0])
+        _viewed(a)[-1] is _viewed(b)[-1]
+        and equal((*x.shape, x.storage_offset()), (*y.shape, y.storage_offset()))
+        and equal(x.stride(), y.stride())
     )
 
 
 def _rotation(node: Node) -> Rotation | None:
-    total, passed = _joined(node) or (node, None)
-    whole = _sliced_from(passed)
-    for straight, crossed in both_ways(operands(total, "add")):
-        for x, cos in factors(straight):
-            if value(x).dim() != 4 or not 2 <= value(cos).dim() <= 4:
+    if not (result := before_rounding(node)):
+        return None
+    for total, passed in ((result, None), _joined(result) or (None, None)):
+        whole = _sliced_from(passed)
+        for x, cosines, sines, form in (*_by_whole_tables(total, whole), *_by_half_tables(total)):
+            if value(x).dim() != 4 or not 2 <= value(cosines[0]).dim() <= 4:
                 continue
             width = value(x).shape[-1]
-            for turned, sin in factors(crossed):
-                if not _is_turned(turned, x, whole) or not equal(value(cos).shape[-1], width):
-                    continue
-                if not equal(value(sin).shape, value(cos).shape):
-                    continue
-                if passed is None:
-                    return Rotation(node, total, x, cos, sin)
-                if whole and _are_channels(x, whole, 0, width) and dtype(node) == dtype(total):
-                    rest = value(whole).shape[-1] - width
-                    if _are_channels(passed, whole, width, rest):
-                        return Rotation(node, total, whole, cos, sin)
+            shape = (*value(cosines[0]).shape[:-1], width // 2 if form.half_tables else width)
+            if not all(equal(value(each[0]).shape, shape) for each in (cosines, sines)):
+                continue
+            if passed is None:
+                return Rotation(node, total, unwidened(x), cosines, sines, form)
+            if whole and _are_channels(x, whole, 0, width) and dtype(result) == dtype(total):
+                rest = value(whole).shape[-1] - width
+                if _are_channels(passed, whole, width, rest):
+                    return Rotation(node, total, whole, cosines, sines, form)
     return None
+
+
+def _by_whole_tables(total: Node, whole: Node | None) -> Iterator[Found]:
+    """`x * cos + turned(x) * sin`. `x` may be the first channels of `whole`."""
+    for straight, crossed in both_ways(operands(total, "add")):
+        for turned, sin in factors(crossed):
+            halves, interleaved = _pairs(unwidened(turned))
+            if not halves or not (negated := made_by(halves[0], "neg")):
+                continue
+            for x, cos in factors(straight):
+                width = value(x).shape[-1:]
+                sources = filter(None, (x, unwidened(x), whole))
+                if width and any(
+                    _are_pairs(halves[1], negated[0], each, *width, interleaved) for each in sources
+                ):
+                    narrow = dtype(unwidened(cos)) == dtype(unwidened(sin))
+                    tables = [unwidened(each) if narrow else each for each in (cos, sin)]
+                    yield x, (tables[0],), (tables[1],), Form(interleaved)
+
+
+def _by_half_tables(total: Node) -> Iterator[Found]:
+    """`x1 * cos - x2 * sin` beside `x2 * cos + x1 * sin`, or the same with the other signs."""
+    halves, interleaved = _pairs(total)
+    for (x1, cos, x2, sin, sign), (y2, cos2, y1, sin2, sign2) in itertools.product(
+        *map(_mixtures, halves or (None, None))
+    ):
+        twins = (x1, y1), (x2, y2), (cos, cos2), (sin, sin2)
+        if sign == sign2 or not all(_same_view(*pair) for pair in twins):
+            continue
+        for x in _viewed(x1)[1:]:
+            width = value(x).shape[-1:]
+            if width and _are_pairs(x1, x2, x, *width, interleaved):
+                yield x, (cos, cos2), (sin, sin2), Form(interleaved, True, sign > 0)
+
+
+def _mixtures(node: Node | None) -> Iterator[tuple[Node, Node, Node, Node, int]]:
+    """Each way to read `node` as `a * cos + sign * b * sin`."""
+    added, taken = made_by(node, "add"), made_by(node, "sub")
+    terms = added or taken
+    for (first, one), (second, other) in both_ways(
+        terms and ((terms[0], 1), (terms[1], 1 if added else -1))
+    ):
+        for (sign, a, cos), (sign2, b, sin) in itertools.product(_signed(first), _signed(second)):
+            if one * sign > 0:
+                yield a, cos, b, sin, other * sign2
+
+
+def _signed(product: Node) -> Iterator[tuple[int, Node, Node]]:
+    """Each way to read a product as `sign * part * table`."""
+    for pair in factors(product):
+        negated = [made_by(each, "neg") for each in pair]
+        part, table = (
+            found[0] if found else each for found, each in zip(negated, pair, strict=True)
+        )
+        yield (-1) ** sum(map(bool, negated)), unwidened(part), table
+
+
+def has_unswapped_halves(node: Node) -> bool:
+    """Whether `node` is `x * cos + cat((-a, b)) * sin`, for parts of `x` that make no rotation."""
+    for straight, crossed in both_ways(operands(node, "add")):
+        for (x, _), (turned, _) in itertools.product(factors(straight), factors(crossed)):
+            halves, _ = _pairs(unwidened(turned))
+            if halves and (negated := made_by(halves[0], "neg")) and x in _viewed(negated[0]):
+                return not any(_by_whole_tables(node, None))
+    return False
+
+
+def _pairs(node: Node) -> tuple[tuple[Node, Node] | None, bool]:
+    """The two tensors that make up the channels of `node`, and whether they are interleaved."""
+    flat = operands(node, "reshape")
+    stack = operands(flat[0], "stack") if flat else None
+    if flat and stack and isinstance(stack[0], list | tuple) and len(stack[0]) == 2:
+        *rows, pairs, _ = (1, *value(flat[0]).shape)
+        if is_axis(stack[1], flat[0], -1) and equal((1, *value(node).shape), (*rows, 2 * pairs)):
+            return (stack[0][0], stack[0][1]), True
+    return _joined(node), False
+
+
+def _are_pairs(first: Node, second: Node, x: Node, width: Size, interleaved: bool) -> bool:
+    """Whether these hold the two members of each pair, among the first `width` channels of `x`."""
+    half, step = width // 2, 2 if interleaved else 1
+    return (
+        equal(2 * half, width)
+        and _are_channels(first, x, 0, half, step)
+        and _are_channels(second, x, 1 if interleaved else half, half, step)
+    )
 
 
 def _joined(node: Node) -> tuple[Node, Node] | None:
@@ -147,35 +270,21 @@ def _joined(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _is_turned(node: Node, x: Node, whole: Node | None) -> bool:
-    """Whether `node` is `rotate_half(x)`. `x` may be the first channels of `whole`."""
-    halves = _joined(node)
-    negated = made_by(halves[0], "neg") if halves else None
-    if not halves or not negated:
-        return False
-    half = value(x).shape[-1] // 2
-    return all(
-        _are_channels(part, x, start, half) or (whole and _are_channels(part, whole, start, half))
-        for part, start in ((halves[1], 0), (negated[0], half))
-    )
-
-
 def _sliced_from(node: Node | None) -> Node | None:
     found = operands(node, "getitem") or operands(node, "narrow")
     source = (operands(found[0], "split") or found)[0] if found else None
     return source if is_data(source) else None
 
 
-def _are_channels(
-    part: Node, whole: Node, start: int | torch.SymInt, count: int | torch.SymInt
-) -> bool:
-    """Whether `part` is `whole[..., start : start + count]`, however that was spelt."""
-    if part is not whole and (_sliced_from(part) is not whole or storage(part) != storage(whole)):
+def _are_channels(part: Node, whole: Node, start: Size, count: Size, step: int = 1) -> bool:
+    """Whether `part` is `whole[..., start::step][..., :count]`, however that was spelt."""
+    if whole not in _viewed(part):
         return False
     a, b = value(part), value(whole)
+    steps = zip(a.shape, a.stride(), (*b.stride()[:-1], step * b.stride(-1)), strict=False)
     return (
         equal(a.shape, (*b.shape[:-1], count))
-        and equal(a.stride(), b.stride())
+        and all(equal(n, 1) or equal(got, wanted) for n, got, wanted in steps)
         and equal(a.storage_offset(), b.storage_offset() + start * b.stride(-1))
         and not equal(b.stride(-1), 0)
     )

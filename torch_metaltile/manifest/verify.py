@@ -57,7 +57,13 @@ def expectations(case: Case, arguments: Arguments, on: str = "cpu") -> list[Expe
     for dtype, count in tolerance.roundings.items():
         roundings[getattr(torch, dtype(case.values))] += int(count(case.values))
     return [
-        Expected(tolerance.kind, truth, eager[i] if eager else None, terms[i] if terms else None, roundings)
+        Expected(
+            tolerance.kind,
+            truth,
+            eager[i] if eager else None,
+            terms[i] if terms else None,
+            roundings,
+        )
         for i, truth in enumerate(exact)
     ]
 

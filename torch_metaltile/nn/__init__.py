@@ -5,9 +5,8 @@ from typing import Literal, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..ops import DEVICES, FLOATS, as_dtype
+from ..ops import DEVICES, as_dtype, suits_our_ops
 from ..ops.gate import gelu_mul, silu_mul
 from ..ops.layer_norm import layer_norm
 from ..ops.loss import Reduction, cross_entropy, linear_cross_entropy
@@ -40,25 +39,12 @@ def _widened(x: Tensor, devices: tuple[str, ...]) -> torch.dtype | None:
     return torch.float32 if device in devices and torch.is_autocast_enabled(device) else None
 
 
-def _suits_our_ops(tensor: Tensor) -> bool:
-    """Our ops take plain, dense tensors, and have no rules for `torch.func` or forward mode."""
-    return (
-        tensor.dtype in FLOATS
-        and tensor.device.type in DEVICES
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and not hasattr(type(tensor), "__tensor_flatten__")  # a wrapper, such as DTensor
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
-    )
-
-
 def _suits_our_norms(x: Tensor, shape: tuple[int, ...], *parameters: Tensor | None) -> bool:
     return (
-        _suits_our_ops(x)
+        suits_our_ops(x)
         and len(shape) > 0
         and x.shape[-len(shape) :] == shape
-        and all(p is None or (_suits_our_ops(p) and p.shape == shape) for p in parameters)
+        and all(p is None or (suits_our_ops(p) and p.shape == shape) for p in parameters)
     )
 
 
@@ -97,6 +83,18 @@ def torch_layer_norm(module: torch.nn.LayerNorm, x: Tensor) -> Tensor:
     flat = [None if each is None else each.flatten() for each in (weight, bias)]
     y = layer_norm(x.flatten(-len(shape)), flat[0], flat[1], module.eps, out_dtype=dtype)
     return y.view(x.shape)
+
+
+def layer_norm_is_faster(module: torch.nn.LayerNorm, x: Tensor) -> bool:
+    """Whether `torch_layer_norm` beats torch's function, as far as has been measured.
+
+    On a CPU, torch's backward pass is the faster in float32. Nothing is measured on MPS, where
+    torch has a fused kernel too.
+    """
+    if not x.is_cpu:
+        return x.is_cuda
+    learns = x.requires_grad or (module.weight is not None and module.weight.requires_grad)
+    return x.dtype != torch.float32 or not (learns and torch.is_grad_enabled())
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -172,7 +170,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         weight = getattr(self, "weight", None)
         plain = weight is None and self.label_smoothing == 0 and not target.is_floating_point()
         class_dim = (self.class_dim or 1) if logits.dim() > 1 else 0
-        if plain and _suits_our_ops(logits) and target.dtype != torch.uint8:
+        if plain and suits_our_ops(logits) and target.dtype != torch.uint8:
             return cross_entropy(
                 logits if class_dim in (-1, logits.dim() - 1) else logits.movedim(class_dim, -1),
                 target,

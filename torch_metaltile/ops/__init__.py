@@ -7,10 +7,24 @@ in float64, and is then the standard of accuracy.
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # What every op takes.
 DEVICES = ("cpu", "cuda", "mps")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def suits_our_ops(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
+    """Our ops take plain, dense tensors, and have no gradients for `torch.func` or forward mode."""
+    return (
+        tensor.dtype in dtypes
+        and tensor.device.type in DEVICES
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not hasattr(type(tensor), "__tensor_flatten__")  # a wrapper, such as DTensor
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
 
 
 def as_dtype(x: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -51,7 +51,9 @@ def by_elements(op: OpOverload, arguments: Arguments) -> Tensor:
         if isinstance(each, Batch):
             return each.with_dims(max(dims, 1))
         # A 0-dim tensor has a say in the dtype only among others like it.
-        return each[None] if not dims and isinstance(each, Tensor) and each.device == device else each
+        return (
+            each[None] if not dims and isinstance(each, Tensor) and each.device == device else each
+        )
 
     y = op(**tree_map(lined_up, arguments))
     if not dims:
@@ -69,7 +71,9 @@ def by_rows(with_rows: Collection[str], op: OpOverload, arguments: Arguments) ->
         return _one_by_one(op, arguments)
     dims = max(each.dim() - (name in with_rows) for name, each in tensors.items())
     batches = {name: each for name, each in tensors.items() if isinstance(each, Batch)}
-    return op(**arguments | {n: each.with_dims(dims + (n in with_rows)) for n, each in batches.items()})
+    return op(
+        **arguments | {n: each.with_dims(dims + (n in with_rows)) for n, each in batches.items()}
+    )
 
 
 def _norm(op: OpOverload, arguments: Arguments) -> Any:

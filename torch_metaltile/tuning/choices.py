@@ -60,6 +60,8 @@ def _kernel_can_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> boo
         not isinstance(mask, Tensor) or (mask.requires_grad and torch.is_grad_enabled())
     ):
         return False
+    if torch._C._are_functorch_transforms_active():
+        return False  # so that torch.func works alike on every device
     on_our_device = q.is_cpu or q.is_cuda or q.is_mps
     return on_our_device and q.dim() == k.dim() == 4 and fits_kernel(q.shape[3])
 
@@ -101,11 +103,16 @@ def _torch_is_linear(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causa
     return True
 
 
+def read_winners(device: str) -> None:
+    if device not in winners:
+        winners[device] = store.load(device)
+
+
 def _tuned(route: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> str | None:
     """The stored winner for "auto" or "fused", if there is one."""
     device = q.device.type
     if device not in winners and not torch.compiler.is_compiling():
-        winners[device] = store.load(device)
+        read_winners(device)
     known = winners.get(device)
     if not known or not isinstance(q.shape[2], int) or q.shape[2] < FEWEST_QUERIES:
         return None

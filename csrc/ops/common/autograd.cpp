@@ -197,14 +197,29 @@ struct Fused : torch::autograd::Function<Fused> {
 
 namespace {
 
+constexpr std::string_view NO_TORCH_FUNC =
+    ": torch.func cannot differentiate this op; use torch.autograd.grad, or the op's mt.reference";
+
 // Torch refuses a C++ autograd function under torch.func, without saying whose it is.
 void refuse_torch_func(const c10::OperatorHandle& op) {
   try {
     if (const auto& transforms = at::functorch::functorchTLSAccessor())
       transforms->checkSupportsCppAutogradFunction();
   } catch (const c10::Error&) {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, short_name(op), ": torch.func cannot differentiate this op;",
-                                " use torch.autograd.grad, or the op's mt.reference");
+    const std::string_view name = short_name(op), helper = "_forward";
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        false, name.substr(0, name.size() - name.ends_with(helper) * helper.size()), NO_TORCH_FUNC);
+  }
+}
+
+// If one of the ops that it calls refuses torch.func, the error names the op that the user called.
+void call_composed(const c10::OperatorHandle& op, Stack* stack) {
+  try {
+    auto& dispatcher = c10::Dispatcher::singleton();
+    dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
+  } catch (const c10::NotImplementedError& error) {
+    if (error.msg().find(NO_TORCH_FUNC) != std::string::npos) refuse_torch_func(op);
+    throw;
   }
 }
 
@@ -223,10 +238,7 @@ struct Kernel : c10::OperatorKernel {
       });
     }
     if (!wanted || !at::GradMode::is_enabled()) return redispatch(op, keys, stack);
-    if (gradient.by_composition) {
-      auto& dispatcher = c10::Dispatcher::singleton();
-      return dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
-    }
+    if (gradient.by_composition) return call_composed(op, stack);
     TORCH_CHECK(gradient.rule, short_name(op),
                 op.schema().overload_name() == "out" ? ": out=" : ": this op",
                 " has no gradient, but an argument requires one; call it under torch.no_grad()");
