@@ -87,10 +87,8 @@ def main() -> None:
         first = next(iter(times.values())).median
         print(title)
         for name, time in times.items():
-            spread = (time.slowest - time.fastest) / time.median / 2
-            print(
-                f"  {name:15}{time.median * 1e6:11.1f} us ±{spread:4.0%} {time.median / first:6.2f}x"
-            )
+            spread, ratio = (time.slowest - time.fastest) / time.median / 2, time.median / first
+            print(f"  {name:15}{time.median * 1e6:11.1f} us ±{spread:4.0%} {ratio:6.2f}x")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def test_an_op_is_held_to_its_own_bound():
     assert_matches(slightly_off, x, reference=torch.exp)
     with torch.library._scoped_library("metaltile", "IMPL") as library:
         library.impl("exp", slightly_off, "AutogradCPU")
-        with pytest.raises(AssertionError, match="^the result is wrong in 50 of 50"):
+        with pytest.raises(AssertionError, match=r"^the result is wrong in 50 of 50"):
             assert_matches(mt.exp, x)
 
 
@@ -49,11 +49,11 @@ def test_the_worst_element_is_named(error):
 def test_a_wrong_gradient_a_changed_input_and_a_wrong_shape_are_found():
     x, product = torch.randn(20), torch.mul
     assert_matches(lambda a, b: a * b.detach(), x, x, reference=product)
-    with pytest.raises(AssertionError, match="^the gradient of argument 1 is wrong"):
+    with pytest.raises(AssertionError, match=r"^the gradient of argument 1 is wrong"):
         assert_matches(lambda a, b: a * b.detach(), x, x, reference=product, gradients=True)
-    with pytest.raises(AssertionError, match="^no result has a gradient"):
+    with pytest.raises(AssertionError, match=r"^no result has a gradient"):
         assert_matches(lambda a, b: (a * b).detach(), x, x, reference=product, gradients=True)
-    with pytest.raises(AssertionError, match="^the input argument 0 was changed"):
+    with pytest.raises(AssertionError, match=r"^the input argument 0 was changed"):
         assert_matches(torch.Tensor.mul_, x.clone(), x, reference=product)
     with pytest.raises(AssertionError, match=r"has shape \(1, 20\), not \(20,\)"):
         assert_matches(lambda a, b: a * b[None], x, x, reference=product)
@@ -66,5 +66,5 @@ def test_what_cannot_be_checked_is_refused():
         assert_matches(torch.exp, torch.ones(2))
     with pytest.raises(ValueError, match="no argument has a gradient"):
         assert_matches(torch.neg, torch.arange(2), reference=torch.neg, gradients=True)
-    with pytest.raises(RuntimeError, match="^rms_norm: weight must have shape"):
+    with pytest.raises(RuntimeError, match=r"^rms_norm: weight must have shape"):
         assert_matches(mt.rms_norm, torch.ones(2), torch.ones(3))

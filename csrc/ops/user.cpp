@@ -8,9 +8,9 @@
 #include <map>
 #include <mutex>
 
+#include "ops/common/autograd.h"
 #include "ops/common/launch.h"
 #include "ops/common/memory.h"
-#include "ops/common/autograd.h"
 
 namespace metaltile {
 namespace {
@@ -120,7 +120,8 @@ void launch(const Definition& op, Arguments& a, c10::Device device) {
 struct UserOp : c10::OperatorKernel {
   explicit UserOp(const Definition& op) : op(op) {}
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet,
+                  torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = handle.schema();
     const auto given = torch::jit::last(*stack, schema.arguments().size());
     const OptionalTensor out =
@@ -189,16 +190,17 @@ void define(std::string name, Names schemas, std::string roles, std::vector<int6
   static auto& library = *new torch::Library(torch::Library::FRAGMENT, "metaltile_user",
                                              std::nullopt, __FILE__, __LINE__);
   const std::string kernel = torch::schema(schemas[0].c_str()).name();
-  const auto [entry, is_new] =
-      definitions.try_emplace(kernel, Definition{name, kernel, roles, widths, sizes, differentiated});
+  const auto [entry, is_new] = definitions.try_emplace(
+      kernel, Definition{name, kernel, roles, widths, sizes, differentiated});
   if (!is_new) return;
   for (const std::string& schema : schemas) {
     const std::string overload = schema.substr(0, schema.find('('));
     library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
     using Key = c10::DispatchKey;
     for (Key key : {Key::CPU, Key::CUDA, Key::MPS, Key::Meta}) {
-      library.impl(overload.c_str(), key,
-                   torch::CppFunction::makeFromBoxedFunctor(std::make_unique<UserOp>(entry->second)));
+      library.impl(
+          overload.c_str(), key,
+          torch::CppFunction::makeFromBoxedFunctor(std::make_unique<UserOp>(entry->second)));
     }
     const bool has_rule = overload == kernel && !differentiated.empty();
     library.impl(overload.c_str(), Key::Autograd,

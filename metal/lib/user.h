@@ -21,14 +21,14 @@
   INLINE Pack<N, K> operator op(float a, Pack<N, K> b) { \
     return filled<Pack<N, K>>(a) op b;                   \
   }
-#define ARITHMETIC(op)                                      \
-  NUMBER_FIRST(op)                                          \
-  template <int N, int K, typename B>                       \
-  INLINE void operator op##=(thread Pack<N, K>& a, B b) {   \
-    a = a op b;                                             \
+#define ARITHMETIC(op)                                       \
+  NUMBER_FIRST(op)                                           \
+  template <int N, int K, typename B>                        \
+  INLINE void operator op## = (thread Pack<N, K> & a, B b) { \
+    a = a op b;                                              \
   }
 // It gives 1 where it holds, and 0 elsewhere.
-#define COMPARISON(op)                                            \
+#define COMPARISON(op)                                           \
   PACK_FORMULA(op, a.v[i] op b.v[i] ? splat(1.0f) : splat(0.0f)) \
   NUMBER_FIRST(op)
 
@@ -36,10 +36,10 @@
 PACK_FORMULA(/, a.v[i] / b.v[i])
 ARITHMETIC(+) ARITHMETIC(-) ARITHMETIC(*) ARITHMETIC(/)
 COMPARISON(<) COMPARISON(<=) COMPARISON(>) COMPARISON(>=) COMPARISON(==) COMPARISON(!=)
-// clang-format on
+    // clang-format on
 
-template <int N, int K>
-INLINE Pack<N, K> operator-(Pack<N, K> a) {
+    template <int N, int K>
+    INLINE Pack<N, K> operator-(Pack<N, K> a) {
   EACH(i, N * K) a.v[i] = -a.v[i];
   return a;
 }
@@ -96,12 +96,16 @@ INLINE real raised(real x, real y) {
   const real size = fabs(x) == 1.0f ? splat(1.0f) : precise::exp2(y * precise::log2(fabs(x)));
   const real signed_size = trunc(0.5f * y) == 0.5f * y ? size : copysign(size, x);
   const real power = trunc(y) == y ? signed_size : x < 0.0f ? splat(NAN) : size;
-  return y == 0.0f ? splat(1.0f) : y == 1.0f ? x : y == 2.0f ? x * x : y == 3.0f ? x * x * x : power;
+  return y == 0.0f ? splat(1.0f)
+      : y == 1.0f  ? x
+      : y == 2.0f  ? x * x
+      : y == 3.0f  ? x * x * x
+                   : power;
 }
 
 // A formula lies outside `user`, so that the names in it are the library's own.
-#define FORMULA(F, formula)                                          \
-  struct F {                                                         \
+#define FORMULA(F, formula)                                           \
+  struct F {                                                          \
     static INLINE real of(real x, real y, real z) { return formula; } \
   };
 #define TAKING_1(name, F)             \

@@ -49,7 +49,7 @@ def example(model, monkeypatch, capsys):
 
 
 def test_own_model(monkeypatch, capsys):
-    sizes = ["--steps", "8", "--batch", "2", "--tokens", "16", "--heads", "1"]
+    sizes = ["--steps", "15", "--batch", "2", "--tokens", "16", "--heads", "1"]
     monkeypatch.setattr(sys, "argv", ["own_model.py", "--device", "cpu", *sizes])
     runpy.run_path(str(ROOT / "examples" / "own_model.py"), run_name="__main__")
     out = capsys.readouterr().out

@@ -124,8 +124,8 @@ def test_only_one_result_is_used(used, device):
     assert_matches(ours, *mixed_arguments(device), reference=theirs, gradients=True)
 
 
-UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor log log10 log1p
-log2 rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor
+log log10 log1p log2 rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
 FUNCTIONS = {
     **{f"{name}(a)": lambda a, b, name=name: getattr(torch, name)(a) for name in UNARY.split()},
     "precise::fabs(a) + metal::rint(b)": lambda a, b: a.abs() + b.round(),
@@ -172,7 +172,7 @@ def test_out(device):
         assert op(x, y, out=out) is out
         assert_same_bits(out, expected)
     assert_same_bits(blend(x, y, out=torch._neg_view(out)).resolve_neg(), expected)
-    with pytest.raises(RuntimeError, match="^blend: out must be one of the inputs or share no"):
+    with pytest.raises(RuntimeError, match=r"^blend: out must be one of the inputs or share no"):
         blend(x[:, 1:], y[:, 1:], out=x[:, :-1])
     with pytest.raises(RuntimeError, match="out= has no gradient"):
         blend(x.clone().requires_grad_(), y, out=out)
@@ -219,7 +219,7 @@ def test_a_replay_is_launches_alone(device):
 
 
 def test_vmap(device):
-    x, w, z, gain, stop, offset = mixed_arguments(device)
+    x, _, z, gain, stop, offset = mixed_arguments(device)
     for op, arguments, dims in (
         (blend, (x[0, 0], x.movedim(0, 2)), (None, 2)),
         (mixed, (x[0], x[:, 0], z, gain[:, 0], stop, offset), (None, 0, None, 0, None, None)),
@@ -245,12 +245,12 @@ def test_only_what_the_gradient_names_is_kept_and_a_frozen_input_gets_no_buffer(
 
 def test_gradients_that_do_not_exist_raise():
     x = torch.ones(4, requires_grad=True)
-    with pytest.raises(RuntimeError, match="^blend: y requires a gradient, but"):
+    with pytest.raises(RuntimeError, match=r"^blend: y requires a gradient, but"):
         blend(x, x).sum().backward()
     with pytest.raises(RuntimeError, match=r"^plain_\w+: this op has no gradient"):
         mt.elementwise("plain", "x", "x")(x)
     [first] = torch.autograd.grad(blend(x, torch.ones(4)).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="blend_.* is not implemented"):
+    with pytest.raises(RuntimeError, match=r"blend_.* is not implemented"):
         first.sum().backward()
     with pytest.raises(RuntimeError, match=r"^blend_\w+: torch.func cannot"):
         torch.func.grad(lambda x: blend(x, x).sum())(x)

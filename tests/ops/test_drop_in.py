@@ -123,8 +123,9 @@ with mt.record_launches() as launches:
         for wanted in (False, True):
             for sample in info.sample_inputs("cpu", dtype, requires_grad=wanted):
                 results = []
-                for f in (mt.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention):
+                for owner in (mt, torch.nn.functional):
                     torch.manual_seed(0)
+                    f = owner.scaled_dot_product_attention
                     y = f(sample.input, *sample.args, **sample.kwargs)
                     inputs = [sample.input, *sample.args]
                     results.append([y, *(torch.autograd.grad(y.sum(), inputs) if wanted else ())])

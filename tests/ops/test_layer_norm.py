@@ -84,7 +84,7 @@ def test_the_chunks_of_one_modulation_take_one_launch(device):
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 8), (2, 1, 1), (1, 2, 3, 8)])
 def test_a_modulation_of_the_wrong_shape_is_refused(shape):
-    with pytest.raises(RuntimeError, match="^layer_norm: scale must have shape"):
+    with pytest.raises(RuntimeError, match=r"^layer_norm: scale must have shape"):
         mt.layer_norm(torch.ones(2, 3, 8), scale=torch.ones(shape))
 
 

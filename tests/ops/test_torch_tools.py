@@ -13,7 +13,8 @@ from ..helpers import DISTINCT, assert_same_bits, each, typical
 WITH_PRODUCTS = [
     e
     for e in DISTINCT
-    if e.name == "xsa" or any(w in e.name for w in ("linear", "attention", "gate_up", "moe_down", "delta", "conv"))
+    if e.name == "xsa"
+    or any(w in e.name for w in ("linear", "attention", "gate_up", "moe_down", "delta", "conv"))
 ]
 BATCHED = [
     e for e in DISTINCT if e.family in ("unary", "cast", "gate", "fma", "norm", "layer_norm")
@@ -120,6 +121,6 @@ def test_func_grad_is_right_or_names_an_op_on_every_device(entry, device):
         )
     else:
         with pytest.raises(
-            NotImplementedError, match=rf"^({entry.name}(_project)?|conv): torch.func cannot"
+            NotImplementedError, match=rf"^{entry.name}: torch.func cannot"
         ):
             torch.func.grad(total)(arguments[name])

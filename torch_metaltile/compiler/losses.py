@@ -10,10 +10,10 @@ from torch.fx import Node
 from .nodes import (
     both_ways,
     dtype,
-    made_by,
     equal,
     is_data,
     is_plain,
+    made_by,
     number,
     operands,
     unwidened,
@@ -23,7 +23,7 @@ from .rewrite import Call, Match, fused
 
 
 def cross_entropy(node: Node) -> Iterator[Match]:
-    """Torch's loss on rows of logits, which may have been widened, capped, shifted and flattened."""
+    """Torch's loss on rows of logits, which may be widened, capped, shifted and flattened."""
     if not (found := operands(node, "cross_entropy")) or obstacle(node):
         return
     logits, target, class_weight, ignored, reduction, smoothing = found

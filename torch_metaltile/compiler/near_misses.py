@@ -1,4 +1,4 @@
-"""Says why something that looks like one of our ops, and is still in the graph, matched no pattern."""
+"""Says why a part of the graph that looks like one of our ops matched no pattern."""
 
 from collections.abc import Iterator
 
@@ -44,5 +44,5 @@ def _reasons(node: Node) -> Iterator[tuple[str, str]]:
     if getattr(node.target, "__name__", node.target) in ("imul", "mul_") and is_data(node):
         activations = {"silu": "silu_mul", "gelu": "gelu_mul", "sigmoid": "sigmoid_mul"}
         for factor in filter(is_data, node.all_input_nodes):
-            if name := activations.get(kind(unwidened(factor)) or ""):
-                yield name, "its product is in place"
+            if op := activations.get(kind(unwidened(factor)) or ""):
+                yield op, "its product is in place"

@@ -210,7 +210,7 @@ def unwidened(node: Node) -> Node:
 
 
 def before_rounding(node: Node) -> Node | None:
-    """`node`, before a last cast. None for any cast but one down from float32, an op's own rounding."""
+    """`node` before a last cast down from float32, an op's own rounding. None for other casts."""
     if not (source := cast_from(node)):
         return node
     return uncopied(source) if dtype(source) == torch.float32 != dtype(node) else None

@@ -1,6 +1,7 @@
 """Patterns: rotary position embeddings, and the norm of each head before them."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar, cast
@@ -141,8 +142,9 @@ def _partner(k: Rotation) -> Rotation | None:
 def _viewed(node: Node) -> list[Node]:
     """`node`, and then each tensor that the one before is a view of."""
     found = next(filter(None, (operands(node, kind) for kind in VIEWS)), None)
-    source = (operands(found[0], "split") or found)[0] if found else None
-    is_view = is_data(source) and dtype(source) == dtype(node) and storage(source) == storage(node)
+    if not found or not is_data(source := (operands(found[0], "split") or found)[0]):
+        return [node]
+    is_view = dtype(source) == dtype(node) and storage(source) == storage(node)
     return [node, *_viewed(source)] if is_view else [node]
 
 
@@ -156,9 +158,9 @@ def _same_view(a: Node, b: Node) -> bool:
 
 
 def _rotation(node: Node) -> Rotation | None:
-    if not (result := before_rounding(node)):
-        return None
-    for total, passed in ((result, None), _joined(result) or (None, None)):
+    result = before_rounding(node) or uncopied(node)
+    joined = _joined(result)
+    for total, passed in [(result, None), *([joined] if joined else [])]:
         whole = _sliced_from(passed)
         for x, cosines, sines, form in (*_by_whole_tables(total, whole), *_by_half_tables(total)):
             if value(x).dim() != 4 or not 2 <= value(cosines[0]).dim() <= 4:
@@ -187,7 +189,7 @@ def _by_whole_tables(total: Node, whole: Node | None) -> Iterator[Found]:
                 width = value(x).shape[-1:]
                 sources = filter(None, (x, unwidened(x), whole))
                 if width and any(
-                    _are_pairs(halves[1], negated[0], each, *width, interleaved) for each in sources
+                    _are_pairs(halves[1], negated[0], each, width[0], interleaved) for each in sources
                 ):
                     narrow = dtype(unwidened(cos)) == dtype(unwidened(sin))
                     tables = [unwidened(each) if narrow else each for each in (cos, sin)]
@@ -197,19 +199,18 @@ def _by_whole_tables(total: Node, whole: Node | None) -> Iterator[Found]:
 def _by_half_tables(total: Node) -> Iterator[Found]:
     """`x1 * cos - x2 * sin` beside `x2 * cos + x1 * sin`, or the same with the other signs."""
     halves, interleaved = _pairs(total)
-    for (x1, cos, x2, sin, sign), (y2, cos2, y1, sin2, sign2) in itertools.product(
-        *map(_mixtures, halves or (None, None))
-    ):
+    readings = itertools.product(*map(_mixtures, halves)) if halves else ()
+    for (x1, cos, x2, sin, sign), (y2, cos2, y1, sin2, sign2) in readings:
         twins = (x1, y1), (x2, y2), (cos, cos2), (sin, sin2)
         if sign == sign2 or not all(_same_view(*pair) for pair in twins):
             continue
         for x in _viewed(x1)[1:]:
             width = value(x).shape[-1:]
-            if width and _are_pairs(x1, x2, x, *width, interleaved):
+            if width and _are_pairs(x1, x2, x, width[0], interleaved):
                 yield x, (cos, cos2), (sin, sin2), Form(interleaved, True, sign > 0)
 
 
-def _mixtures(node: Node | None) -> Iterator[tuple[Node, Node, Node, Node, int]]:
+def _mixtures(node: Node) -> Iterator[tuple[Node, Node, Node, Node, int]]:
     """Each way to read `node` as `a * cos + sign * b * sin`."""
     added, taken = made_by(node, "add"), made_by(node, "sub")
     terms = added or taken
@@ -246,8 +247,9 @@ def _pairs(node: Node) -> tuple[tuple[Node, Node] | None, bool]:
     flat = operands(node, "reshape")
     stack = operands(flat[0], "stack") if flat else None
     if flat and stack and isinstance(stack[0], list | tuple) and len(stack[0]) == 2:
-        *rows, pairs, _ = (1, *value(flat[0]).shape)
-        if is_axis(stack[1], flat[0], -1) and equal((1, *value(node).shape), (*rows, 2 * pairs)):
+        sizes = tuple(value(flat[0]).shape)
+        merged = (*sizes[:-2], math.prod(sizes[-2:]))
+        if is_axis(stack[1], flat[0], -1) and equal(value(node).shape, merged):
             return (stack[0][0], stack[0][1]), True
     return _joined(node), False
 

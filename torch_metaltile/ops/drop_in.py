@@ -22,7 +22,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`, for every call that it takes.
+    """A drop-in for torch's function of this name, for every call that it takes.
 
     It runs our kernel where `attention`'s `"auto"` would. Torch gets the rest: dropout, float64,
     nested tensors, values of another width than the keys, `torch.func`, and any call while

@@ -201,25 +201,12 @@ constexpr std::string_view NO_TORCH_FUNC =
     ": torch.func cannot differentiate this op; use torch.autograd.grad, or the op's mt.reference";
 
 // Torch refuses a C++ autograd function under torch.func, without saying whose it is.
-void refuse_torch_func(const c10::OperatorHandle& op) {
+void refuse_torch_func(std::string_view name) {
   try {
     if (const auto& transforms = at::functorch::functorchTLSAccessor())
       transforms->checkSupportsCppAutogradFunction();
   } catch (const c10::Error&) {
-    const std::string_view name = short_name(op), helper = "_forward";
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        false, name.substr(0, name.size() - name.ends_with(helper) * helper.size()), NO_TORCH_FUNC);
-  }
-}
-
-// If one of the ops that it calls refuses torch.func, the error names the op that the user called.
-void call_composed(const c10::OperatorHandle& op, Stack* stack) {
-  try {
-    auto& dispatcher = c10::Dispatcher::singleton();
-    dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
-  } catch (const c10::NotImplementedError& error) {
-    if (error.msg().find(NO_TORCH_FUNC) != std::string::npos) refuse_torch_func(op);
-    throw;
+    TORCH_CHECK_NOT_IMPLEMENTED(false, name, NO_TORCH_FUNC);
   }
 }
 
@@ -238,12 +225,15 @@ struct Kernel : c10::OperatorKernel {
       });
     }
     if (!wanted || !at::GradMode::is_enabled()) return redispatch(op, keys, stack);
-    if (gradient.by_composition) return call_composed(op, stack);
+    if (gradient.by_composition) {
+      auto& dispatcher = c10::Dispatcher::singleton();
+      return dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
+    }
     TORCH_CHECK(gradient.rule, short_name(op),
                 op.schema().overload_name() == "out" ? ": out=" : ": this op",
                 " has no gradient, but an argument requires one; call it under torch.no_grad()");
 
-    refuse_torch_func(op);
+    refuse_torch_func(short_name(op));
     const Forward call{op, gradient, keys, arguments.vec()};
     torch::jit::drop(*stack, count);
     variable_list inputs;
@@ -259,6 +249,11 @@ struct Kernel : c10::OperatorKernel {
 };
 
 } // namespace
+
+void claim_refusal(std::string_view schema, const c10::Error& error) {
+  if (error.msg().find(NO_TORCH_FUNC) != std::string::npos)
+    refuse_torch_func(schema.substr(0, schema.find_first_of(".(")));
+}
 
 Stack call_op(std::string_view name, Stack arguments) {
   const std::string full_name = c10::str("metaltile::", name);

@@ -35,6 +35,9 @@ struct Gradient {
 // Calls one of our ops through the dispatcher, so that torch.compile can trace a rule.
 torch::jit::Stack call_op(std::string_view name, torch::jit::Stack arguments);
 
+// If the error is an inner op's refusal of torch.func, raises it in the name of this schema's op.
+void claim_refusal(std::string_view schema, const c10::Error& error);
+
 torch::CppFunction autograd_kernel(Gradient gradient);
 
 } // namespace metaltile

@@ -64,7 +64,12 @@ class Registry {
       const bool none[] = {is_none(args)...};
       for (size_t i = 0; i < sizeof...(Args); ++i)
         if (none[i]) refuse_none(schema, i);
-      return function(args...);
+      try {
+        return function(args...);
+      } catch (const c10::NotImplementedError& error) {
+        claim_refusal(schema, error);
+        throw;
+      }
     });
   }
   template <typename F>
