@@ -120,7 +120,5 @@ def test_func_grad_is_right_or_names_an_op_on_every_device(entry, device):
             torch.func.grad(total)(arguments[name]).cpu(), expected.cpu(), rtol=0, atol=atol
         )
     else:
-        with pytest.raises(
-            NotImplementedError, match=rf"^{entry.name}: torch.func cannot"
-        ):
+        with pytest.raises(NotImplementedError, match=rf"^{entry.name}: torch.func cannot"):
             torch.func.grad(total)(arguments[name])

@@ -243,8 +243,12 @@ def test_a_bad_result_file_is_named_and_nothing_is_written(tmp_path, pages):
 def test_mkdocs_builds_the_pages_with_no_broken_link(tmp_path, pages):
     save(tmp_path, {DECODE: row(eager=20, copy=8)})
     pages()
-    for name in ("mkdocs.yml", "docs/manifest.md"):
-        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
+    (tmp_path / "mkdocs.yml").write_bytes((ROOT / "mkdocs.yml").read_bytes())
+    # Of the pages that are written by hand, only the headings that a link may name.
+    for page in (ROOT / "docs").glob("*.md"):
+        lines = page.read_text(encoding="utf-8").splitlines(keepends=True)
+        headings = "".join(line for line in lines if line.startswith("#"))
+        (tmp_path / "docs" / page.name).write_text(headings, encoding="utf-8")
     python("-m", "mkdocs", "build", "--strict", cwd=tmp_path)
     built = (tmp_path / "site/benchmarks/norm.html").read_text(encoding="utf-8")
     assert "<table>" in built and 'src="charts/norm-chip.png"' in built

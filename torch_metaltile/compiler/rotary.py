@@ -189,7 +189,8 @@ def _by_whole_tables(total: Node, whole: Node | None) -> Iterator[Found]:
                 width = value(x).shape[-1:]
                 sources = filter(None, (x, unwidened(x), whole))
                 if width and any(
-                    _are_pairs(halves[1], negated[0], each, width[0], interleaved) for each in sources
+                    _are_pairs(halves[1], negated[0], each, width[0], interleaved)
+                    for each in sources
                 ):
                     narrow = dtype(unwidened(cos)) == dtype(unwidened(sin))
                     tables = [unwidened(each) if narrow else each for each in (cos, sin)]
