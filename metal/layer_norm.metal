@@ -22,11 +22,17 @@ INLINE P load_or_one(device const T* row, constant Operand& operand, Slot<P> s) 
   return load_if(is_given(operand), row, s) + (is_given(operand) ? 0.0f : 1.0f);
 }
 
-// x - mean, and zero past the row's end.
+// EACH_ACCESS, without those that lie past the row's end in the aligned form. They would be a
+// quarter of the arithmetic on a row of 3072, of which these kernels have more than memory hides.
+#define EACH_INSIDE(k, s, P) \
+  EACH_ACCESS(k, s, P)       \
+    if (!ALIGNED || s.whole || column_of(s, k) < s.end)
+
+// x - mean, and zero past the row's end. For use in EACH_INSIDE.
 template <typename P>
 INLINE P centred(P x, float mean, Slot<P> s) {
   x = x - mean;
-  if (!s.whole) x = padded(x, s, 0.0f);
+  if (!ALIGNED && !s.whole) x = padded(x, s, 0.0f);
   return x;
 }
 
@@ -94,16 +100,13 @@ template <typename X, typename B, typename W, typename Y>
   EACH_SLOT(s, team, P) {
     Part branch[P::accesses];
     EACH_ACCESS(k, s, P) x[k] = load(a, part(s, k));
-    // Where absent loads are masked, a branch here would keep them waiting for those of a.
-    if (add || MASKS_ABSENT_LOADS) {
-      EACH_ACCESS(k, s, P) branch[k] = load_if(add, b, part(s, k));
-      EACH_ACCESS(k, s, P) {
-        x[k] = rounded<X>(x[k] + load_or_one(gate, p.gate.rows, part(s, k)) * branch[k]);
-      }
-    }
+    EACH_ACCESS(k, s, P) branch[k] = load_if(add, b, part(s, k));
     real sum = splat(0.0f);
-    EACH_ACCESS(k, s, P) {
-      if (add) store(residual, part(s, k), x[k]);
+    EACH_INSIDE(k, s, P) {
+      if (add) {
+        x[k] = rounded<X>(x[k] + load_or_one(gate, p.gate.rows, part(s, k)) * branch[k]);
+        store(residual, part(s, k), x[k]);
+      }
       sum = plus_all(sum, x[k]);
     }
     add_turn(values, sum);
@@ -113,7 +116,7 @@ template <typename X, typename B, typename W, typename Y>
   LongSum rests = empty_sum(), squares = empty_sum();
   EACH_SLOT_WITH(s, team, P, followed_by(y)) {
     real sum = splat(0.0f), square = sum;
-    EACH_ACCESS(k, s, P) {
+    EACH_INSIDE(k, s, P) {
       if (!held) x[k] = load(row, part(s, k));
       x[k] = centred(x[k], rough, part(s, k));
       sum = plus_all(sum, x[k]);
@@ -134,18 +137,18 @@ template <typename X, typename B, typename W, typename Y>
   // Prefetching an absent b would be slow, since its address is not mapped.
   device const B* next_b = add ? b + p.b.stride : reinterpret_cast<device const B*>(a);
   EACH_SLOT_WITH(s, team, P, followed_by(a + p.a.stride, next_b)) {
-    EACH_ACCESS(k, s, P) {
+    EACH_INSIDE(k, s, P) {
       if (!held) x[k] = load(row, part(s, k)) - rough;
       x[k] = (x[k] - rest) * r;
     }
     if (affine) {
-      EACH_ACCESS(k, s, P) {
+      EACH_INSIDE(k, s, P) {
         x[k] = mad(x[k], load_or_one(weight, p.weight, part(s, k)),
                    load_if(is_given(p.bias), bias, part(s, k)));
       }
     }
     if (modulated) {
-      EACH_ACCESS(k, s, P) {
+      EACH_INSIDE(k, s, P) {
         x[k] = mad(x[k], load_if(is_given(p.scale.rows), scale, part(s, k)) + 1.0f,
                    load_if(is_given(p.shift.rows), shift, part(s, k)));
       }
@@ -245,7 +248,7 @@ template <typename X, typename B, typename W, typename Y>
     LongSum rests = empty_sum(), squares = empty_sum(), gs = empty_sum(), products = empty_sum();
     EACH_SLOT(all, team, P) {
       real sum = splat(0.0f), square = sum, g_sum = sum, product = sum;
-      EACH_ACCESS(k, all, P) {
+      EACH_INSIDE(k, all, P) {
         const Slot<Part> s = part(all, k);
         const Part d = centred(load(x_row, s), rough, s);
         const Part g = before_scaling(load(dy_row, s), weight, scale, p, s);
@@ -271,7 +274,7 @@ template <typename X, typename B, typename W, typename Y>
         passed[k] = load_if(is_given(p.d_residual), passed_row, part(all, k));
         branch[k] = load_if(is_given(p.dx_b_sums), b_row, part(all, k));
       }
-      EACH_ACCESS(k, all, P) {
+      EACH_INSIDE(k, all, P) {
         const Slot<Part> s = part(all, k);
         const Part n = (load(x_row, s) - rough - rest) * r, given = load(dy_row, s);
         const Part g = before_scaling(given, weight, scale, p, s);

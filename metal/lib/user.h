@@ -232,6 +232,15 @@ namespace fast {
 using namespace user;
 }
 
+// Metal's float(x). On a CPU a comparison gives a register of masks, which converts to nothing.
+template <typename X>
+INLINE real _float(X x) {
+  return real_at(x, 0);
+}
+INLINE real _float(decltype(real() < real()) holds) {
+  return holds ? splat(1.0f) : splat(0.0f);
+}
+
 template <typename X, typename Y, typename Holds>
 INLINE auto select(X x, Y y, Holds holds) {
   return holds ? real_at(y, 0) : real_at(x, 0);

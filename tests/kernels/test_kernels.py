@@ -140,6 +140,9 @@ FUNCTIONS = {
     "clamp(b, -1, 1e-1)": lambda a, b: b.clamp(-1, 0.1),
     "fma(a, b, .5) + mix(a, b, 0.25)": lambda a, b: a * b + 0.5 + a.lerp(b, 0.25),
     "fast::exp(b) + fast::divide(b, 2) + fast::tanh(b)": lambda a, b: b.exp() + b / 2 + b.tanh(),
+    "(a > 0) * b - (abs(a) < b && b != 2) + float(a == 1) * float(b)": lambda a, b: (
+        (a > 0) * b - ((a.abs() < b) & (b != 2)).double() + (a == 1) * b
+    ),
     "select(a, 1.0f, a < b)": lambda a, b: a.where(~(a < b), 1),
 }
 

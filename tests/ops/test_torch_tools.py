@@ -105,7 +105,7 @@ def test_nested_vmap_has_a_gradient_and_compiles():
 @each(WITH_GRADIENT)
 def test_func_grad_is_right_or_names_an_op_on_every_device(entry, device):
     case = typical(entry)
-    arguments = build(case.changed(route="auto") if "route" in entry.params else case, device)
+    arguments = build(case.changed(route="auto") if entry.name == "attention" else case, device)
     name, _ = next(differentiable(entry, arguments))
 
     def total(given):

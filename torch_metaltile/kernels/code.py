@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import linecache
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 # Such a literal is a float in Metal, but a double in C++.
@@ -41,7 +41,7 @@ class Code:
     def expression(cls, what: str, text: object) -> "Code":
         code = cls.given(what, text)
         code.refuse(r"""[;{}#\\"']|\A\s*\Z""", "must be one expression", what)
-        return code
+        return replace(code, text=_with_conversions(code.text))
 
     def refuse(self, pattern: str, rule: str, what: str) -> None:
         if found := re.search(pattern, self.text):
@@ -56,6 +56,29 @@ class Code:
         """The text, as a compiler is to see it: at the user's own file and line."""
         file = re.sub(r'[^ -~]|["\\?]', "_", self.file)
         return f'#line {self.line} "{file}"\n{before}{self.text}{after}\n#line 1 "<generated>"\n'
+
+
+def _with_conversions(text: str) -> str:
+    """`float(x)`, and a comparison that is used as a number, as calls of `_float` in user.h."""
+    text = re.sub(r"\bfloat(?=\s*\()", "_float", text)
+    starts: list[int] = []
+    numbers = []
+    outline = ""  # the text so far, with what is inside closed brackets blanked
+    for i, letter in enumerate(text):
+        outline += letter
+        if letter == "(":
+            starts.append(i)
+        elif letter == ")":
+            start = starts.pop()
+            inside, before, after = outline[start:], text[:start].rstrip(), text[i + 1 :].lstrip()
+            compares = re.search(r"[<>]|[=!]=", inside) and "?" not in inside
+            in_a_sum = before.endswith(tuple("+-*/")) or after.startswith(tuple("+-*/"))
+            if compares and in_a_sum and not re.search(r"\w$", before):
+                numbers.append(start)
+            outline = outline[:start].ljust(i + 1)
+    for start in sorted(numbers, reverse=True):
+        text = f"{text[:start]}_float{text[start:]}"
+    return text
 
 
 def _place_of(text: str) -> tuple[str, int] | None:

@@ -46,8 +46,7 @@ def elementwise(name: str, signature: Signature, formulas: Sequence[Code]) -> st
     optional = len(inputs) < len(signature.inputs)
     parameters = ", ".join(f"real {each.name}" for each in inputs)
     functions = "".join(
-        f"INLINE real _formula{n}({parameters}) {{\n"
-        + code.placed("return splat((", ") * 1.0f); }")
+        f"INLINE real _formula{n}({parameters}) {{\n" + code.placed("return _float(", "); }")
         for n, code in enumerate(formulas)
     )
     reads = range(len(inputs))
