@@ -69,7 +69,7 @@ def assert_same_caches(got, expected):
             if getattr(theirs, name, None) is not None:
                 assert_close(getattr(ours, name), getattr(theirs, name), 1e-4)
         for name in "conv_states", "recurrent_states":
-            if hasattr(theirs, name):
+            if hasattr(theirs, name) and getattr(theirs, name)[0] is not None:
                 assert_close(getattr(ours, name)[0], getattr(theirs, name)[0], 1e-4)
 
 

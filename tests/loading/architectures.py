@@ -18,6 +18,11 @@ def rope(**more):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0} | more}
 
 
+LONG_ROPE = rope(
+    rope_type="longrope",
+    short_factor=[1 + n / 8 for n in range(8)],
+    long_factor=[2.0 + n for n in range(8)],
+) | {"original_max_position_embeddings": 256, "max_position_embeddings": 1024}
 CONFIGS = {
     "gemma2": rope()
     | {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},

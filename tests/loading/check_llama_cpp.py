@@ -23,7 +23,8 @@ from torch_metaltile.loading.gguf.tokenizer import SPLITTINGS
 
 from ..helpers import run
 from ..models import SMOLLM2, VOCAB, each_family
-from . import gguf_files
+from . import gguf_files, more_gguf_files
+from .architectures import LONG_ROPE, each_architecture, model_of, rope
 from .checkpoints import small
 from .test_gguf_tokenizer import TEXT
 
@@ -45,7 +46,7 @@ def their_ids(file, text):
     return json.loads(run(*command).stdout)
 
 
-def logits_error(file):
+def logits_error(file, *options):
     """For the last token of a text. llama.cpp keeps keys and values in float32 for this."""
     text, exact = "Some:tokens,and+more", ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
     run(
@@ -55,6 +56,7 @@ def logits_error(file):
         "-p",
         text,
         *exact,
+        *options,
         "--save-logits",
         "--logits-output-dir",
         file.parent,
@@ -74,6 +76,19 @@ def test_llama_cpp_reads_each_architecture_as_we_do(family, tmp_path):
     model = small(family, **{"sliding_window": None} if family == "mistral" else {})
     gguf_files.save(model, tmp_path / "a.gguf", keys=LETTERS)
     assert logits_error(tmp_path / "a.gguf") <= 2e-3
+
+
+@each_architecture
+def test_llama_cpp_reads_each_further_architecture_as_we_do(name, tmp_path):
+    # It rounds the ends of gpt-oss's YaRN ramp, and takes every fourth layer of OLMo 3 as full.
+    changes = {"gpt_oss": rope(), "olmo3": {"num_hidden_layers": 4, "layer_types": None}}
+    more_gguf_files.save(model_of(name, **changes.get(name, {})), tmp_path / "a.gguf", keys=LETTERS)
+    assert logits_error(tmp_path / "a.gguf") <= 2e-3
+
+
+def test_phi_3_within_its_short_rope(tmp_path):
+    more_gguf_files.save(model_of("phi3", **LONG_ROPE), tmp_path / "a.gguf", keys=LETTERS)
+    assert logits_error(tmp_path / "a.gguf", "-c", 256) <= 2e-3
 
 
 @pytest.mark.parametrize("kind", ["llama3", "yarn", "linear"])
@@ -152,13 +167,15 @@ def byte_level():
 
 @pytest.mark.parametrize("pre", SPLITTINGS)
 def test_each_way_of_splitting_text(pre, byte_level, tmp_path):
-    # We have Mistral's own pattern. llama.cpp's stand-in for it takes no accent as part of a word.
-    text = "".join(c for c in MIXED if pre != "tekken" or unicodedata.category(c)[0] != "M")
+    # We have the makers' own patterns. llama.cpp's stand-ins take no accent as part of a word.
+    text = "".join(
+        c for c in MIXED if pre not in ("tekken", "gpt-4o") or unicodedata.category(c)[0] != "M"
+    )
     assert_same_ids(tmp_path, gguf_files.vocabulary_of(byte_level, pre), text)
 
 
-@pytest.mark.parametrize("prefix", [False, True])
-def test_sentencepiece(prefix, tmp_path):
+@pytest.mark.parametrize("kind", ["prefix", "no prefix", "phi3", "gemma4"])
+def test_sentencepiece(kind, tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(PROSE.splitlines()),
         model_writer=(model := io.BytesIO()),
@@ -167,7 +184,7 @@ def test_sentencepiece(prefix, tmp_path):
         byte_fallback=True,
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
-        control_symbols=["<|im_start|>"],
+        control_symbols=["<|im_start|>", "<|im_end|>", "<|endoftext|>"],
         minloglevel=2,
     )
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
@@ -181,6 +198,14 @@ def test_sentencepiece(prefix, tmp_path):
         "scores": pieces.get_score(ids),
         "token_type": types.tolist(),
         "bos_token_id": 1,
-        "add_space_prefix": prefix,
+        "add_space_prefix": kind in ("prefix", "phi3"),
     }
-    assert_same_ids(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    if kind == "gemma4":
+        known = dict.fromkeys(keys["tokens"])
+        cuts = ((t[:n], t[n:]) for t in known for n in range(1, len(t)))
+        keys |= {
+            "model": kind,
+            "merges": [f"{a} {b}" for a, b in cuts if a in known and b in known],
+        }
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    assert_same_ids(tmp_path, keys | {"general.name": kind})

@@ -1,4 +1,4 @@
-"""The further architectures: packed, saved, and read from their folders, beside mlx-lm."""
+"""The further architectures: packed, saved, and read from their folders and GGUF files."""
 
 import copy
 import pickle
@@ -14,9 +14,10 @@ from torch_metaltile.loading.saving import _keys_for_mlx
 from torch_metaltile.nn.packed import PackedWeight, stored
 from torch_metaltile.ops.packed_format import unpack_reference
 
-from ..models import assert_close, no_failed_trials, tokens
+from ..models import assert_close, compiled, no_failed_trials, tokens
 from ..packed_models import packed_names, saved_for_backward
-from .architectures import each_architecture, model_of
+from . import more_gguf_files
+from .architectures import LONG_ROPE, YARN, config_of, each_architecture, model_of, randomised, rope
 from .checkpoints import assert_same_logits, edit_config, edit_tensors
 from .test_mlx import compare, converted
 
@@ -78,6 +79,19 @@ def test_what_mlx_lm_converts(name, tmp_path):
         edit_config(tmp_path, quantization={"group_size": 32, "bits": 4, "mode": "mxfp4"})
     model = beside_mlx_lm(converted(tmp_path))
     assert {n for n, _ in dense.named_parameters() if n.endswith("_proj")} < {*packed_names(model)}
+
+
+@each_architecture
+def test_its_gguf_loads_packed(name, tmp_path):
+    changes = {"gpt_oss": rope(**YARN, truncate=False), "phi3": LONG_ROPE}.get(name, {})
+    file, stock = tmp_path / "a.gguf", model_of(name, **changes)
+    more_gguf_files.save(stock, file, "MXFP4" if name == "gpt_oss" else "Q4_0")
+    model = load(file)
+    assert type(model).__name__ == type(stock).__name__
+    assert packed_names(model) == packed_names(packed_pair(copy.deepcopy(stock))[1])
+    assert_same_logits(model, stock)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_logits(load(tmp_path / "again"), stock)
 
 
 def publish(folder):
@@ -149,6 +163,28 @@ def test_a_transposed_weight_keeps_its_values():
     assert_close(weight[1][2].clone(), expected[1][2])
     weight.data += 1
     assert_close(weight, expected + 1)
+
+
+def test_a_transposed_weight_is_traced():
+    stock, ours = packed_pair(model_of("gpt_oss"))
+    x, name = torch.randn(4, 3, 64), f"{EXPERTS}down_proj"
+    weight = ours.get_parameter(name)
+    assert_close(compiled(lambda x: torch.bmm(x, weight), [])(x), x @ stock.get_parameter(name))
+
+
+def test_a_gemma_4_with_a_vision_tower(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    config = transformers.Gemma4Config(
+        text_config=config_of("gemma4").to_dict(),
+        vision_config=vision | {"position_embedding_size": 8},
+    )
+    dense = randomised(transformers.Gemma4ForConditionalGeneration(config))
+    dense.save_pretrained(tmp_path / "dense")
+    assert_same_logits(load(tmp_path / "dense"), dense)
+    stock, ours = packed_pair(dense)
+    ours.save_pretrained(tmp_path / "packed")
+    assert_same_logits(load(tmp_path / "packed"), stock)
+    beside_mlx_lm(tmp_path / "packed")
 
 
 def test_an_adapter_on_transposed_experts():

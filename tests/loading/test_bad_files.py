@@ -128,7 +128,7 @@ def test_a_missing_part(dense, tmp_path, refused):
         ("llama", {"llama.attention.head_count": 0}, "describe no model"),
         ("llama", {"llama.block_count": None}, "key llama.block_count is missing"),
         ("llama", {"llama.block_count": "2"}, "key llama.block_count is no int"),
-        ("llama", {"llama.expert_count": 8}, "Mixtral"),
+        ("llama", {"llama.attention.causal": False}, "is not causal"),
         ("mamba\x1b[2J", {}, r"architecture, 'mamba\\x1b\[2J', is unknown"),
     ],
 )

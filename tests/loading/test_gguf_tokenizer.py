@@ -66,6 +66,24 @@ def test_generate_stops_at_the_end_of_a_turn(tmp_path):
     assert text.tolist() == [[1, 3]]
 
 
+def test_gpt_oss_goes_on_after_its_thoughts(tmp_path):
+    tokens = {"tokens": ["<|end|>", "<|call|>", "<|return|>"], "token_type": [3, 3, 3]}
+    keys = SENTENCEPIECE | {f"tokenizer.ggml.{key}": value for key, value in tokens.items()}
+    gguf_files.save(small("llama"), tmp_path / "a.gguf", keys=keys)
+    assert mt.load(tmp_path / "a.gguf", device="cpu").generation_config.eos_token_id == [2, 1]
+
+
+def test_gemma_4_lists_its_merges_and_phi_3_strips(tmp_path):
+    keys = {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": ["a b", "b c"]}
+    for changes, expected in (
+        (keys, ["<s>", "ab", "c", "<think>", "▁", "b"]),
+        ({"general.name": "Phi3"}, ["<s>", "▁a", "bc", "<think>", "▁", "b"]),
+    ):
+        text = "abc<think> b" if changes is keys else "abc<think>\n b"
+        ids = tokenizer_of(tmp_path, SENTENCEPIECE | changes)(text).input_ids
+        assert [PIECES[number] for number in ids] == expected
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

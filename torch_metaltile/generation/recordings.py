@@ -52,12 +52,12 @@ class Recordings:
         outside = knowledge.audit(model)
         if self._refused:
             then, snapshot, reason = self._refused
-            if then == setting and snapshot.is_still(Snapshot([model, outside.values()])):
+            if then == setting and snapshot.is_still(Snapshot(model, outside.values())):
                 raise NotRecordable(reason)
         try:
             step = Step(model, request, knowledge.is_known, outside)
             step.begin(model, request, knowledge)
         except NotRecordable as refusal:
-            self._refused = setting, Snapshot([model, outside.values()]), str(refusal)
+            self._refused = setting, Snapshot(model, outside.values()), str(refusal)
             raise
         return step

@@ -10,6 +10,7 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from ..replay import NotRecordable, Substitutes
 from .cache import require_supported
+from .media import Media
 
 # Before transformers 5.27 it had the second name.
 CACHE_NAMES = ("cache", "past_key_values")
@@ -68,14 +69,29 @@ class Request:
         for name in ("output_attentions", "output_hidden_states"):
             if getattr(config, name):
                 raise NotRecordable(f"it is asked for {name}")
-        for name in arguments.keys() - _UNDERSTOOD - {self.cache_name}:
-            if arguments[name] is not None and arguments[name] is not False:
-                raise NotRecordable(f"the model is given {name}")
+        self.extras = {
+            name: value
+            for name, value in arguments.items()
+            if name not in (*_UNDERSTOOD, self.cache_name)
+            and value is not None
+            and value is not False
+        }
         self.positions: Tensor | None = arguments.get("position_ids")
-        if self.input_ids.dim() != 2 or (self.positions is not None and self.positions.dim() != 2):
-            raise NotRecordable("its tokens or positions are not [batch, tokens]")
         self.mask: Tensor | None = arguments.get("attention_mask")
         self.starts = None if self.mask is None else self._left_padding(self.mask)
+
+    def require_plain_steps(self, media: Media) -> None:
+        """Raises `NotRecordable` unless a step needs only a token and a position for each row."""
+        for name in sorted(self.extras.keys() - media.arguments):
+            raise NotRecordable(f"the model is given {name}")
+        positions = self.input_ids if self.positions is None else self.positions
+        if media.has_axes and positions.dim() == 3:
+            last = positions[-3:, :, -1]
+            if (last != last[0]).any():
+                raise NotRecordable("its prompt ends inside an image")
+            positions = positions[-1]
+        if self.input_ids.dim() != 2 or positions.dim() != 2:
+            raise NotRecordable("its tokens or positions are not [batch, tokens]")
 
     @staticmethod
     def _left_padding(mask: Tensor) -> Tensor | None:

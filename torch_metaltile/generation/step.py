@@ -69,7 +69,7 @@ class Step:
         return self._snapshot is not None and self._snapshot.is_still(self._look_at(model))
 
     def _look_at(self, model: PreTrainedModel, *more: object) -> Snapshot:
-        return Snapshot([model, self._outside.values(), *more])
+        return Snapshot(model, self._outside.values(), *more)
 
     def other_ops(self) -> list[str]:
         return next(iter(self._tapes.values())).other_ops()
@@ -84,7 +84,8 @@ class Step:
             raise NotRecordable("its cache does not hold a key for each token")
         position.lengths.fill_(self.length)
         if request.positions is not None:
-            position.positions.copy_(request.positions[:, -1])
+            # Of several axes the last, since after the prompt they are equal.
+            position.positions.copy_(torch.atleast_2d(request.positions[..., -1])[-1])
         if request.starts is None:
             position.starts.zero_()
         else:

@@ -19,7 +19,7 @@ from transformers import (
 from ..ops import FLOATS
 from .arrange import concatenate, transposed_if_dense
 from .checkpoint import Checkpoint, Recipe, Shape, Stock, Stored, bad, blaming
-from .layouts import LAYOUTS, Layout, is_convolution
+from .layouts import LAYOUTS, Layout, is_convolution, shares_keys
 from .mlx_names import VERSION, VERSION_KEY, from_mlx, is_transposed, mlx_names, mlx_shape
 from .mlx_weights import take_blocks, take_packed, view_of, with_one_factor
 from .quantizer import expected_shapes
@@ -151,8 +151,8 @@ def _is_spare(config: PreTrainedConfig, name: str) -> bool:
     beyond = int(found[1]) - config.num_hidden_layers
     if beyond >= 0:
         return beyond < (getattr(config, "num_nextn_predict_layers", 0) or 0)
-    shares_keys = -beyond <= getattr(config, "num_kv_shared_layers", 0)
-    return name.endswith(".inv_freq") or (shares_keys and bool(re.search(r"attn\.[kv]_", name)))
+    is_for_keys = re.search(r"attn\.[kv]_", name) is not None
+    return name.endswith(".inv_freq") or (is_for_keys and shares_keys(config, int(found[1])))
 
 
 def _has_own_head(stock: Stock) -> bool:

@@ -1,6 +1,10 @@
 """The language models whose folders `mt.load` reads tensor by tensor, and how MLX holds each."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ LAYOUTS = {
 def is_router(path: str) -> bool:
     """Whether the module chooses experts."""
     return f".{path}".endswith((".gate", ".router", ".router.proj", ".shared_expert_gate"))
+
+
+def shares_keys(config: "PreTrainedConfig", layer: int) -> bool:
+    """Whether the layer attends to another's keys. A checkpoint may still hold its `k_proj`."""
+    return 0 < config.num_hidden_layers - layer <= getattr(config, "num_kv_shared_layers", 0)
 
 
 def is_convolution(name: str) -> bool:

@@ -11,14 +11,26 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from ..arrange import dense, take_column_blocks, take_rows
 from ..checkpoint import Checkpoint, Recipe, Shape, Stock, Stored, bad, blaming
+from ..layouts import LAYOUTS, shares_keys
+from ..mlx_names import from_mlx, mlx_shape
 from ..packing import join_rows
 from ..quantizer import expected_shapes
 from . import blocks
-from .architectures import ARCHITECTURES, FREQUENCIES, Architecture, Keys
+from .architectures import ARCHITECTURES, ROPE_TENSORS, Architecture, Keys
 from .file import File
 from .tokenizer import TOKENS, stop_tokens, token_id
 
 _EMBEDDING = "token_embd.weight"
+# From transformers' name to one that the gguf library knows, or else to the stored one.
+_RENAMED = (
+    (r"model\.layers\.(\d+)\.(mlp\.)?experts\.(\w+)_proj$", r"blk.\1.ffn_\3_exps.weight"),
+    (r"model\.layers\.(\d+)\.mlp\.experts\.(\w+)_proj_bias$", r"blk.\1.ffn_\2_exps.bias"),
+    (r"model\.layers\.(\d+)\.router\.scale$", r"blk.\1.ffn_gate_inp.scale"),
+    (r"model\.layers\.(\d+)\.router\.per_expert_scale$", r"blk.\1.ffn_down_exps.scale"),
+    (r"\.(sinks|layer_scalar)$", r".\1.weight"),
+    (r"dt_bias$", "dt_proj.bias"),
+    (r"correction_bias$", "correction.bias"),
+)
 _SAMPLING = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -50,7 +62,9 @@ def read_gguf(path: Path) -> Checkpoint:
     def is_optional(key: str) -> bool:
         layer = re.match(r"blk\.(\d+)\.", key)
         drafts = layer is not None and keys.layers <= int(layer[1]) < keys("block_count")
-        return drafts or key == FREQUENCIES or key.startswith(("v.", "mm.", "mtp."))
+        if layer and re.search(r"\.attn_[kv][._]", key) and shares_keys(config, int(layer[1])):
+            return True
+        return drafts or key in ROPE_TENSORS or key.startswith(("v.", "mm.", "mtp."))
 
     stock.require_all_taken(is_optional)
     return Checkpoint(config, _generation_config(file, config), recipes)
@@ -110,9 +124,8 @@ class _Finder:
         self.names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
 
     def stored_name(self, name: str) -> str:
-        name = re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name).replace(
-            "dt_bias", "dt_proj.bias"
-        )
+        for pattern, replacement in _RENAMED:
+            name = re.sub(pattern, replacement, name)
         return self.names.get_name(name, try_suffixes=(".weight", ".bias")) or name
 
     def take(self, name: str, *shapes: Shape) -> Stored:
@@ -133,6 +146,11 @@ class _Finder:
         return recipe
 
     def _as_stored(self, name: str, shape: Shape) -> Recipe:
+        layout = LAYOUTS[self.config.model_type]
+        if layout.interleaves_experts and ".experts." in name:  # the file holds them as MLX does
+            names = dict.fromkeys(name.replace("gate_up", part) for part in ("gate", "up"))
+            parts = [self.take(each, mlx_shape(layout, name, shape)) for each in names]
+            return Recipe(parts, functools.partial(from_mlx, layout, name))
         is_there = self.stored_name(name) in self.stock.tensors
         if name.endswith("gate_up_proj") and not is_there:
             half = shape[0], shape[1] // 2, shape[2]

@@ -5,6 +5,7 @@ import sys
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from ...generation.media import media_of
 from .blocks import Refusal
 from .code import author_of, code_of, notice_replaced_code, stock_class, wrappers_of
 from .modules import ALL_ARE_CALLED, all_must_be_called, forward_is_its_class, from_hub
@@ -33,7 +34,10 @@ def require_usual_loop(model: PreTrainedModel, prompt_length: int, most_length: 
     if author := _other_author(stock_class(type(model))._sample):  # type: ignore[attr-defined]
         raise Refusal(f"it has its own loop, from {author}")
     for name in _LOOP_METHODS:
-        if not (author := _other_author(getattr(model, name))):
+        author = _other_author(getattr(model, name))
+        if author == type(model).__module__ and media_of(model).only_drops:
+            author = _other_author(getattr(GenerationMixin, name))
+        if not author:
             continue
         # Phi-3's only runs the whole text again when that outgrows its short RoPE.
         switch = getattr(model.config, "original_max_position_embeddings", None)
