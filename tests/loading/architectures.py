@@ -25,6 +25,7 @@ LONG_ROPE = rope(
 ) | {"original_max_position_embeddings": 256, "max_position_embeddings": 1024}
 CONFIGS = {
     "gemma2": rope()
+    | {"attn_implementation": "eager"}  # which alone has its soft cap
     | {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma4": GEMMA4
     | {"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2}

@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+# The parameters of a set of experts.
+EXPERTS = ("gate_up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -17,13 +22,15 @@ class Layout:
     interleaves_experts: bool = False
     # MLX holds a norm's whole scale, and transformers its difference from 1.
     adds_one_to_norms: bool = False
+    # Transformers' implementation of attention, if its default will not do.
+    attention: str | None = None
 
 
 _PLAIN, _HYBRID = Layout(), Layout(adds_one_to_norms=True)
 
 # By the `model_type` of the text's config.
 LAYOUTS = {
-    "gemma2": _PLAIN,
+    "gemma2": Layout(attention="eager"),  # sdpa would leave out its soft cap
     "gemma3_text": _PLAIN,
     "gemma4_text": Layout(experts="experts.switch_glu"),
     "glm4": _PLAIN,
@@ -50,6 +57,11 @@ LAYOUTS = {
 def is_router(path: str) -> bool:
     """Whether the module chooses experts."""
     return f".{path}".endswith((".gate", ".router", ".router.proj", ".shared_expert_gate"))
+
+
+def holds_transposed(module: nn.Module, name: str) -> bool:
+    """Whether the parameter is a stack of experts `[E, in, out]`, which is packed along `in`."""
+    return name in EXPERTS and getattr(module, "is_transposed", False)
 
 
 def shares_keys(config: "PreTrainedConfig", layer: int) -> bool:

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from ..nn.packed import METHOD, PackedWeight
 from ..nn.packed_state import as_parameter, set_parameter
 from ..patching import Report, patch
-from .layouts import is_router
+from .layouts import EXPERTS, holds_transposed, is_router
 from .packing import pack, require_options, why_not_packable
-
-_EXPERTS = ("gate_up_proj", "down_proj")
 
 
 @dataclass(repr=False)
@@ -43,11 +41,6 @@ class QuantizeReport:
         return "\n".join([*lines, str(self.fusions)])
 
 
-def is_transposed(module: nn.Module, name: str) -> bool:
-    """Whether the parameter is a stack of experts `[E, in, out]`, which is packed along `in`."""
-    return name in _EXPERTS and getattr(module, "is_transposed", False)
-
-
 def _why_dense(name: str, module: nn.Module, weight: Tensor, group_size: int) -> str | None:
     path, _, own_name = name.rpartition(".")
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
@@ -55,14 +48,14 @@ def _why_dense(name: str, module: nn.Module, weight: Tensor, group_size: int) ->
     if is_router(path):
         return "it is a router, which is small, and whose rounding would change the experts chosen"
     is_layer = isinstance(module, nn.Linear | nn.Embedding) and own_name == "weight"
-    is_experts = own_name in _EXPERTS and weight.dim() == 3
+    is_experts = own_name in EXPERTS and weight.dim() == 3
     if not (is_layer or is_experts):
         return f"it belongs to a {type(module).__name__}"
     if getattr(module, "max_norm", None) is not None:
         return "it has a max_norm, which writes to it"
     if weight.dtype == torch.float64:
         return "it is float64"
-    return why_not_packable(weight.mT if is_transposed(module, own_name) else weight, group_size)
+    return why_not_packable(weight.mT if holds_transposed(module, own_name) else weight, group_size)
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
@@ -120,7 +113,7 @@ def quantize(model: nn.Module, *, bits: int = 4, group_size: int = 64) -> Quanti
         elif reason := _why_dense(name, module, weight, group_size):
             dense[label] = reason
         else:
-            transposed = is_transposed(module, own_name)
+            transposed = holds_transposed(module, own_name)
             rounded = pack(weight.mT if transposed else weight, bits, group_size)
             parameter = as_parameter(rounded, weight.dtype, transposed)
             for _, module, own_name in users:

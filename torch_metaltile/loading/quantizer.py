@@ -19,7 +19,7 @@ from ..nn.packed_state import as_parameter, set_parameter
 from ..nn.routing import shape_of
 from ..ops.packed_format import Packed, unpack_reference
 from ..patching import patch
-from .quantize import is_transposed
+from .layouts import LAYOUTS, holds_transposed
 from .saving import has_adapters, prepare_to_save
 
 
@@ -77,8 +77,11 @@ def mark_as_packed(model: PreTrainedModel) -> None:
 
 
 def _on_meta(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    attention = LAYOUTS[config.model_type].attention
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
+        )
 
 
 def _needed(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -123,7 +126,7 @@ def _put(
 ) -> None:
     path, _, own_name = name.rpartition(".")
     module = model.get_submodule(path)
-    empty, transposed = getattr(module, own_name), is_transposed(module, own_name)
+    empty, transposed = getattr(module, own_name), holds_transposed(module, own_name)
     shape = shape_of(value, True) if transposed and isinstance(value, Packed) else value.shape
     if shape != empty.shape:
         raise ValueError(
