@@ -54,6 +54,18 @@ def test_phi_3_replays_within_its_short_rope(device):
     assert_generates_alike(stock, ours, 8, "NOT in use: it may start again", **left_padded(device))
 
 
+class Patches(torch.nn.Module):
+    """A tower's convolution, on the CPU: the simulated Mac has none in two or three dimensions."""
+
+    def __init__(self, convolution):
+        super().__init__()
+        self.weight, self.stride = convolution.weight, convolution.stride
+
+    def forward(self, x):
+        convolve = torch.conv2d if x.dim() == 4 else torch.conv3d
+        return convolve(x.cpu(), self.weight.cpu(), stride=self.stride).to(x.device)
+
+
 def with_tower(name):
     vision = TOWER | {"num_hidden_layers": 1}
     if name.startswith("qwen"):
@@ -80,7 +92,11 @@ def with_tower(name):
         name, text_config=text.to_dict(), vision_config=vision, **more
     )
     config.image_token_id = IMAGE
-    return randomised(transformers.AutoModelForImageTextToText.from_config(config))
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for path, module in list(model.named_modules()):
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
+            model.set_submodule(path, Patches(module))
+    return randomised(model)
 
 
 def prompt(name, device, with_images=True, after=2):
