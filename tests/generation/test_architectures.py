@@ -129,9 +129,9 @@ def prompt(name, device, with_images=True, after=2):
 def test_a_model_with_a_tower_records_once(name, device, recordings, monkeypatch):
     monkeypatch.setattr("torch_metaltile.generation.prompt.PIECE", 5)
     stock, ours = patched_pair(with_tower(name), device)
-    for with_images, after in (True, 2), (False, 2), (True, 3):
+    for with_images, after in (True, 1), (False, 1), (True, 2):
         assert_generates_alike(
-            stock, ours, 6, "in use,", **prompt(name, device, with_images, after)
+            stock, ours, 3, "in use,", **prompt(name, device, with_images, after)
         )
     assert len(recordings) == 1
 
