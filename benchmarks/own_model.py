@@ -54,13 +54,14 @@ def elementwise(device: str) -> Races:
             "built-in": mt.silu_mul,
         }
         calls = {name: partial(op, gate, up) for name, op in ops.items()}
-        yield f"silu_mul, {shape[0]} x {shape[1]}", calls
+        yield f"silu_mul, {shape[0]} x {shape[1]}, {gate.dtype}", calls
 
 
 def dit(device: str) -> Races:
-    batch = 1 if device == "cpu" else 32
-    block, report = DiTBlock().to(device, torch.bfloat16), Report()
-    x, dy = torch.randn(2, batch, 256, 1152, device=device, dtype=torch.bfloat16)
+    # Torch's bfloat16 products take minutes on a CPU without instructions for them.
+    batch, dtype = (1, torch.float32) if device == "cpu" else (32, torch.bfloat16)
+    block, report = DiTBlock().to(device, dtype), Report()
+    x, dy = torch.randn(2, batch, 256, 1152, device=device, dtype=dtype)
     condition = torch.randn_like(x[:, 0])
     leaves = [x.requires_grad_(), condition.requires_grad_(), *block.parameters()]
 
@@ -72,7 +73,7 @@ def dit(device: str) -> Races:
         torch.testing.assert_close(got, expected, rtol=0, atol=0.05 * expected.abs().max().item())
     print(report)
     calls = {"metaltile": partial(step, fast), "eager": partial(step, block)}
-    yield f"DiT-XL block, {batch} x 256 tokens, forward and backward", calls
+    yield f"DiT-XL block, {batch} x 256 tokens, {dtype}, forward and backward", calls
 
 
 def main() -> None:
@@ -81,7 +82,7 @@ def main() -> None:
     parser.add_argument("--device", choices=machine.devices(), default=machine.devices()[0])
     options = parser.parse_args()
     keep_freed_memory()
-    print(f"{machine.describe(options.device)}; bfloat16; each ratio is that time over the first")
+    print(f"{machine.describe(options.device)}; each ratio is that time over the first")
     for title, calls in (elementwise if options.work == "elementwise" else dit)(options.device):
         times = race(calls, options.device, rounds=15, seconds=0.05)
         first = next(iter(times.values())).median
