@@ -33,6 +33,13 @@ HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = WINDOWS | {
+    "num_hidden_layers": 4,
+    "layer_types": WINDOWS["layer_types"] * 2,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 2.0,
+}
 FAMILIES = {
     "llama": ("LlamaConfig", {}),
     "mistral": ("MistralConfig", {"sliding_window": 4}),
@@ -44,7 +51,80 @@ FAMILIES = {
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", SHARED | HYBRID),
     "gemma3": (
         "Gemma3TextConfig",
-        {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+        WINDOWS,
+    ),
+}
+# Read by their structure. They have fewer tests, in tests/patching/test_architectures.py.
+MORE_FAMILIES = {
+    "gemma2": (
+        "Gemma2Config",
+        WINDOWS
+        | {
+            "attn_logit_softcapping": 1.0,
+            "final_logit_softcapping": 2.0,
+            "query_pre_attn_scalar": 16,
+        },
+    ),
+    "gemma4": (
+        "Gemma4TextConfig",
+        GEMMA4
+        | {
+            "num_kv_shared_layers": 2,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": VOCAB,
+        },
+    ),
+    "gemma4_moe": (
+        "Gemma4TextConfig",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        }
+        | {
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 32,
+        },
+    ),
+    "gpt_oss": (
+        "GptOssConfig",
+        WINDOWS
+        | {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 32,
+            "swiglu_limit": 1.0,
+        },
+    ),
+    "phi3": ("Phi3Config", {"sliding_window": 4, "partial_rotary_factor": 0.5}),
+    "glm4": ("Glm4Config", {}),
+    "glm4_moe": (
+        "Glm4MoeConfig",
+        {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+        | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    ),
+    "granite": (
+        "GraniteConfig",
+        {
+            "residual_multiplier": 0.3,
+            "attention_multiplier": 0.1,
+            "embedding_multiplier": 3.0,
+            "logits_scaling": 4.0,
+        },
+    ),
+    "olmo2": ("Olmo2Config", {}),
+    "olmo3": ("Olmo3Config", WINDOWS),
+    "smollm3": ("SmolLM3Config", {"no_rope_layer_interval": 2}),
+    "lfm2": (
+        "Lfm2Config",
+        {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    ),
+    "mixtral": (
+        "MixtralConfig",
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 32},
     ),
 }
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -54,7 +134,7 @@ no_failed_trials = pytest.mark.filterwarnings("error::torch_metaltile.PatchWarni
 
 def build(family, device="cpu", dtype=torch.float32, *, rounded=False, **changes):
     """With `rounded`, or in 16 bits, the model is for comparisons that allow for rounding."""
-    name, own = FAMILIES[family]
+    name, own = (FAMILIES | MORE_FAMILIES)[family]
     config = getattr(transformers, name)(**copy.deepcopy(COMMON | own | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
@@ -77,7 +157,7 @@ def _keep_routers_from_ties(model):
             parameter[..., 0, :] = 0
         elif name.endswith("post_attention_layernorm.weight"):
             parameter[0] = 1
-        elif name.endswith("mlp.gate.weight"):
+        elif name.endswith(("mlp.gate.weight", "mlp.router.weight")):
             parameter.zero_()[:, 0] = torch.randperm(len(parameter)) / 4
 
 

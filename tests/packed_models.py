@@ -9,21 +9,21 @@ import torch_metaltile as mt
 from torch_metaltile.nn import PackedWeight
 from torch_metaltile.ops.packed_format import pack_codes, unpack_reference
 
-from .models import FAMILIES, build
+from .models import FAMILIES, MORE_FAMILIES, build
 
 WIDTHS = {"intermediate_size": 96, "shared_expert_intermediate_size": 64}
 
 
 def dense_model(family, dtype=torch.float32, **changes):
-    widths = {
-        k: v for k, v in WIDTHS.items() if k == "intermediate_size" or k in FAMILIES[family][1]
-    }
+    own = (FAMILIES | MORE_FAMILIES)[family][1]
+    widths = {k: v for k, v in WIDTHS.items() if k == "intermediate_size" or k in own}
     return build(family, dtype=dtype, **widths | changes)
 
 
 def values_of(weight):
     if isinstance(weight, PackedWeight):
-        return unpack_reference(weight.packed.to("cpu"), weight.dtype)
+        values = unpack_reference(weight.packed.to("cpu"), weight.dtype)
+        return values.mT if weight.transposed else values
     return weight.detach().cpu()
 
 

@@ -64,7 +64,7 @@ def train(shape: str, options: Options, checkpointing: bool = False, rows: int =
 
     def step(model: Any) -> Tensor:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        gradient = model.model.layers[0].mlp.down_proj.weight.grad
+        gradient = model.model.layers[0].input_layernorm.weight.grad
         model.zero_grad()
         return gradient
 
@@ -121,6 +121,9 @@ CASES: dict[str, tuple[Callable[[str, Options], Row], str, tuple[str, ...]]] = {
     "qwen3.5-0.8b-decode": (decode, "qwen3.5-0.8b", ("cuda", "mps")),
     "qwen3.5-0.8b-prompt": (prompt, "qwen3.5-0.8b", ("cuda", "mps")),
     "qwen3.5-0.8b-train": (functools.partial(train, rows=2), "qwen3.5-0.8b", ("cuda",)),
+    "gemma4-small-train": (train, "gemma4-small", ("cuda",)),
+    "gpt-oss-small-train": (train, "gpt-oss-small", ("cuda",)),
+    "phi3-small-train": (train, "phi3-small", ("cuda",)),
     "qwen3-0.6b-train": (train, "qwen3-0.6b", ("cuda",)),
     "qwen3-0.6b-train-checkpointed": (
         functools.partial(train, checkpointing=True),

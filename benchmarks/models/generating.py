@@ -88,13 +88,13 @@ def a_token(rivals: dict[str, Generate], options: Options, read: int = 0) -> Row
 
 
 @torch.no_grad()
-def decode_step(model: Any, ids: Tensor) -> tuple[Tensor, list[str]]:
-    """The logits of the last token, decoded alone, and what the first layer launched for it."""
+def decode_step(model: Any, ids: Tensor, index: int = 0) -> tuple[Tensor, list[str]]:
+    """The logits of the last token, decoded alone, and what that layer launched for it."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = {name: transformers.DynamicCache(config=model.config)}
     model(ids[:, :-2], **cache)
     model(ids[:, -2:-1], **cache)
-    layer, launches = model.model.layers[0], []
+    layer, launches = model.model.layers[index], []
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as counting:
         hooks.enter_context(
             layer.register_forward_pre_hook(

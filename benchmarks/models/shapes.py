@@ -20,7 +20,7 @@ _SMALL = _QWEN3 | {
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "smollm2-135m": ("LlamaConfig", {"eos_token_id": None, "pad_token_id": 0}),
     "qwen3-0.6b": ("Qwen3Config", _SMALL),
-    # Of an architecture that `patch` does not know.
+    # Of an architecture that `patch` knows only by its structure.
     "unknown-0.6b": ("SeedOssConfig", _SMALL),
     "qwen3-8b": (
         "Qwen3Config",
@@ -46,6 +46,36 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
             "linear_num_key_heads": 16,
             "linear_num_value_heads": 16,
         },
+    ),
+    "gemma4-small": (
+        "Gemma4TextConfig",
+        _SMALL
+        | {
+            "vocab_size": 262144,
+            "num_hidden_layers": 12,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "hidden_size_per_layer_input": 0,
+            "final_logit_softcapping": 30.0,
+        },
+    ),
+    "gpt-oss-small": (
+        "GptOssConfig",
+        _SMALL
+        | {
+            "vocab_size": 201088,
+            "intermediate_size": 1024,
+            "num_local_experts": 16,
+            "num_hidden_layers": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+        },
+    ),
+    "phi3-small": (
+        "Phi3Config",
+        _SMALL
+        | {"vocab_size": 32064, "hidden_size": 1536, "head_dim": 96, "num_hidden_layers": 12},
     ),
     "qwen3-30b-a3b-8-layers": (
         "Qwen3MoeConfig",
@@ -92,7 +122,12 @@ def build(shape: str, device: str, tiny: bool) -> Any:
     config = getattr(transformers, name)(**sizes)
     torch.manual_seed(0)
     with torch.device(device):
-        return automatic.from_config(config, dtype=torch.bfloat16).eval()
+        model = automatic.from_config(config, dtype=torch.bfloat16).eval()
+    # Gemma 4 learns its attention's scale in a norm. At 1, roundings would decide the result.
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1:
+            torch.nn.init.constant_(module.q_norm.weight, module.head_dim**-0.5)
+    return model
 
 
 def twin(model: Any) -> Any:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 
-import pytest
 import torch
 import transformers
 
@@ -24,7 +23,7 @@ SAMPLING = {
     "min_p": 0.01,
     "repetition_penalty": 1.2,
 }
-# Architectures that `patch` does not know.
+# Architectures that the tests of `patch` do not have.
 UNKNOWN = {
     "gpt2": ("GPT2Config", {}),
     "cohere2": (
@@ -43,8 +42,7 @@ def unknown_pair(name, device):
         for parameter in stock.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     ours = copy.deepcopy(stock)
-    with pytest.warns(mt.PatchWarning, match="only `generate` is faster"):
-        mt.patch(ours)
+    mt.patch(ours)
     return stock.to(device), ours.to(device)
 
 

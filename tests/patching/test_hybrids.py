@@ -6,6 +6,7 @@ import transformers
 
 import torch_metaltile as mt
 from benchmarks.models.generating import decode_step
+from torch_metaltile.patching.run import delta
 
 from ..models import (
     assert_close,
@@ -105,11 +106,43 @@ def test_several_packed_rows_eager_and_compiled():
     stock, ours = pair("qwen3_5")
     ids, positions = tokens(length=5), torch.tensor([[0, 1, 0, 1, 2], [0, 1, 2, 3, 0]])
     apart = [stock(part).logits for part in ids.view(1, -1).split([2, 3, 4, 1], 1)]
-    graphs = []
+    graphs, ours.config.use_cache = [], False  # as the Trainer sets it
     for model in ours, compiled(ours, graphs):
-        got = model(ids, position_ids=positions, use_cache=False).logits
+        got = model(ids, position_ids=positions).logits
         assert_close(got, torch.cat(apart, 1).view_as(got))
     assert "gated_delta_rule" in graphs[0]
+
+
+def test_a_gap_in_the_positions_is_within_one_sequence_where_it_is_for_stock():
+    stock, ours = pair("qwen3_5")
+    ids, positions = tokens(batch=1, length=5), torch.tensor([[0, 1, 10, 11, 12]])
+    got, expected = (model(ids, position_ids=positions) for model in (ours, stock))
+    assert got.keys() == expected.keys()
+    assert_close(got.logits, expected.logits)
+
+
+def test_many_short_sequences_share_their_states(monkeypatch):
+    stock, ours = pair("qwen3_5")
+    ids, runs = tokens(batch=1, length=300), []
+
+    def noting(*given, cu_seqlens):
+        runs.append(cu_seqlens)
+        return mt.gated_delta_rule(*given, cu_seqlens=cu_seqlens)
+
+    monkeypatch.setattr(delta, "gated_delta_rule", noting)
+    got = ours(ids, position_ids=torch.arange(3).repeat(100)[None]).logits
+    assert_close(got.view(100, 3, -1), stock(ids.view(100, 3)).logits)
+    assert runs[-1].tolist() == [0, 129, 258, 300]
+
+
+def test_packed_rows_are_refused_where_they_would_leak():
+    _, ours = pair("qwen3_5")
+    ids = tokens(length=4)
+    with pytest.raises(ValueError, match="by way of each row's end"):
+        ours(ids, cu_seq_lens_q=torch.tensor([0, 3, 8]))
+    ours.model.layers[0].linear_attn.conv1d.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="need the fused linear attention"):
+        ours(ids, cu_seq_lens_q=torch.tensor([0, 3, 4, 8]))
 
 
 def test_packed_rows_with_a_cache_or_padding_are_refused():

@@ -23,15 +23,13 @@ from ..models import (
 )
 from ..packed_models import packed_pair, random_packed, saved_for_backward, values_of
 
-HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
-
 
 @no_failed_trials
 @each_family
 def test_generate_replays_on_the_packed_kernels(family, device):
     stock, ours = packed_pair(family, device)
     assert_generates_alike(stock, ours, 4, **left_padded(device, 2))
-    assert family in HYBRIDS or outcome(ours) == "in use, on our kernels alone"
+    assert outcome(ours) == "in use, on our kernels alone"
     report = report_on(ours)
     for half in "residual of attention", "feed-forward block and residual", "language-model head":
         assert f"{half}\n    {ours.device} float32, 4-bit affine, 2 tokens: in use" in report
@@ -54,6 +52,7 @@ def test_gradients_pass_through_and_nothing_unpacked_is_saved(family, device):
     assert_same_gradients(ours, stock)
     packed = [w for w in ours.parameters() if isinstance(w, mt.nn.PackedWeight)]
     shapes = {w.shape for w in packed} | {w.mT.shape for w in packed}
+    shapes -= {w.squeeze(1).shape for w in ours.parameters() if w.dim() == 3 and w.shape[1] == 1}
     assert not [t.shape for t in saved.values() if t.is_floating_point() and t.shape in shapes]
     assert f"are read\n    {ours.device} float32, 4-bit affine, with gradients: in use" in (
         report_on(ours)

@@ -26,7 +26,6 @@ from ..models import (
     pair,
     report_on,
     tokens,
-    warnings_of,
 )
 
 
@@ -272,13 +271,13 @@ def test_a_forward_that_reads_an_attribute_of_the_instance(monkeypatch):
     assert f"NOT in use on 2: LlamaMLP.forward is replaced, by {__name__}" in report_on(ours)
 
 
-def test_a_verdict_lapses_for_other_code_of_transformers_own(monkeypatch):
+@no_failed_trials
+def test_other_code_of_transformers_own_is_read_anew(monkeypatch):
     stock, ours = pair("llama")
     ids = tokens()
     before = outcomes(ours, ids)
     monkeypatch.setattr(modeling_llama, "rotate_half", modeling_cohere.rotate_half)
-    messages = warnings_of(lambda: assert_alike(ours, stock, ids, before))
-    assert messages and all("differs from the original" in message for message in messages)
+    assert_alike(ours, stock, ids, before)
 
 
 @no_failed_trials

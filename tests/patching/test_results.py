@@ -143,7 +143,7 @@ def test_options_of_a_config(family, changes, device):
 )
 def test_launches_a_layer(family, most, device):
     _, ours = pair(family, device, torch.bfloat16)
-    _, launches = decode_step(ours, tokens(device, 1))
+    _, launches = decode_step(ours, tokens(device, 1), -1)
     assert 0 < len(launches) <= most, launches
 
 

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-import transformers
 from transformers.models.llama import modeling_llama
 
 import torch_metaltile as mt
@@ -17,7 +16,6 @@ from torch_metaltile.patching.run import decode, feed_forward
 
 from ..helpers import python
 from ..models import (
-    COMMON,
     assert_close,
     assert_same_gradients,
     build,
@@ -31,16 +29,11 @@ from ..models import (
 )
 
 
-def test_a_look_alike_is_left_and_reported():
-    model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**COMMON))
-    with pytest.warns(
-        mt.PatchWarning, match="nothing to fuse in this GraniteForCausalLM"
-    ) as caught:
+def test_a_model_with_nothing_to_fuse_gets_one_warning():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    with pytest.warns(mt.PatchWarning, match="nothing to fuse in this Sequential") as caught:
         report = str(mt.patch(model))
-    assert len(caught) == 1
-    assert report.startswith("1 x GraniteForCausalLM: generate")
-    assert "2 x GraniteDecoderLayer: left as it was" in report
-    assert ours_in(lambda: model(tokens())) == ""
+    assert len(caught) == 1 and report == "Nothing was patched."
 
 
 def test_a_subclass_and_a_replaced_forward_are_left_and_reported():
@@ -55,7 +48,7 @@ def test_a_subclass_and_a_replaced_forward_are_left_and_reported():
         expected = model(ids).logits
         report = str(mt.patch(model))
         assert_close(model(ids).logits, expected)
-    assert "1 x LlamaRMSNorm: left as it was, since this class from tests" in report
+    assert "1 x LlamaRMSNorm: left as it was, since its forward uses super" in report
     assert "NOT in use on 1: it has its own forward, from torch" in report
 
 

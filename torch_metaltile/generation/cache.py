@@ -190,6 +190,8 @@ def _with_room(like: Tensor, capacity: int, kept: int = 0) -> Tensor:
 class StepCache(Cache):
     # Transformers then always makes a mask, and does not read one to see if it is needed.
     is_compileable = True
+    # Whether the model's masks show just what each layer's length, padding and window do.
+    knows_masks = False
 
     def __init__(
         self, stock: DynamicCache, config: PreTrainedConfig, batch: int, device: torch.device

@@ -36,10 +36,12 @@ class Outside(Protocol):
 class Knowledge(Protocol):
     """What `patch` knows of a model, and the loop does not."""
 
-    # Whether the architecture is one whose step runs on our kernels.
-    is_known: bool
     # Whether the caller's own code runs between steps, and could change the model.
     has_callbacks: bool
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its masks are the usual ones, and each layer mixes tokens on our kernels."""
 
     def audit(self, model: PreTrainedModel) -> Outside:
         """Raises `NotRecordable` if the model has Python that must run in every step."""

@@ -47,6 +47,7 @@ class Step:
         batch = request.input_ids.shape[0]
         config = model.config.get_text_config(decoder=True)
         self.cache = StepCache(request.cache, config, batch, request.device)
+        self.cache.knows_masks = is_known
         with torch.inference_mode(False):
             self.ids = torch.zeros(batch, dtype=torch.int64, device=request.device)
         self._is_known, self._outside = is_known, outside

@@ -16,6 +16,7 @@ from torch import nn
 from ..nn.packed import METHOD
 from . import generating
 from .admit.ledger import Ledger
+from .read import readings
 from .read.blocks import Refusal
 from .read.code import OUR_FORWARD, notice_replaced_code
 from .read.modules import all_must_be_called, forward_is_its_class, own_code
@@ -28,7 +29,10 @@ STORED = "torch_metaltile"
 
 
 def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
-    routes = routes_of(module)
+    try:
+        routes = routes_of(module)
+    except Refusal:
+        routes = ()
     if not routes and not generating.has_loop(type(module)):
         return
     if not hasattr(module, OUR_FORWARD):
@@ -36,6 +40,7 @@ def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
     if "forward" in vars(module) and forward_is_its_class(module):
         del module.forward
     ledger.modules.add(module)
+    readings.patched.add(module)
     vars(module)[PATCH] = Patch(ledger, routes, fused_loss, {})
 
 

@@ -15,6 +15,7 @@ from .read.blocks import Refusal
 from .read.code import OUR_FORWARD, author_of, notice_replaced_code, wrappers_of
 from .read.modules import ALL_ARE_CALLED, all_must_be_called, from_hub, own_code
 from .run.route import PATCH, Block, Patch, Route
+from .run.routes import routes_of
 
 # The names of classes that a user would expect to be fused. The report lists those that are not.
 _NOTABLE = re.compile(r"RMSNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
@@ -38,9 +39,11 @@ class Row:
     def lines(self) -> list[str]:
         lines = [f"NOT in use on {count}: {reason}" for reason, count in self.refusals.items()]
         if self.refusals.total() < self.modules:
+            # Settings that differ only in their form have one line, unless their verdicts differ.
+            tried = {(str(setting), used): why for setting, (used, why) in self.verdicts.items()}
             lines += [
-                f"{setting}: {'' if used else 'NOT '}in use, {reason}"
-                for setting, (used, reason) in self.verdicts.items()
+                f"{name}: {'' if used else 'NOT '}in use, {why}"
+                for (name, used), why in tried.items()
             ]
             if not self.verdicts:
                 wrapped = (
@@ -60,7 +63,7 @@ class Report:
     def __init__(self, model: nn.Module) -> None:
         # Weak references, so that a report does not keep the weights of a deleted model.
         self._patched: list[tuple[weakref.ref[nn.Module], Patch, list[Subject]]] = []
-        # How many modules of each class, by name and origin, stay as they were.
+        # How many modules stay as they were, by their class's name and the reason.
         self.left: Counter[tuple[str, str]] = Counter()
         # What `mt.load` could not keep as small as it was stored.
         self._loading: str = getattr(model, "load_report", "")
@@ -72,9 +75,9 @@ class Report:
                 self._patched.append((weakref.ref(module), patch._replace(kept={}), subjects))
                 if has_loop(cls):
                     self._generators.append((cls.__name__, patch.ledger))
-            is_wrapper = cls.__module__.startswith("peft.")
+            is_wrapper = cls.__module__.startswith("peft.") or "experts" in module._modules
             if not (patch and patch.routes) and not is_wrapper and _NOTABLE.search(cls.__name__):
-                self.left[cls.__name__, cls.__module__] += 1
+                self.left[cls.__name__, _why_left(module)] += 1
 
     def rows(self) -> list[Row]:
         notice_replaced_code()
@@ -103,10 +106,18 @@ class Report:
             lines += [f"    {outcome}" for outcome in outcomes]
         lines = lines or ["Nothing was patched."]
         lines += [
-            f"{count} x {name}: left as it was, since this class from {origin} is not known"
-            for (name, origin), count in self.left.items()
+            f"{count} x {name}: left as it was, since {reason}"
+            for (name, reason), count in self.left.items()
         ]
         return "\n".join(lines + self._loading.splitlines())
+
+
+def _why_left(module: nn.Module) -> str:
+    try:
+        routes_of(module)
+    except Refusal as refusal:
+        return str(refusal)
+    return "it was not like this when the model was patched"
 
 
 def _refusal(module: nn.Module, route: Route[Block]) -> str | None:

@@ -11,6 +11,7 @@ Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 _results = SimpleNamespace()
+_names: dict[object, str] = {}
 
 
 def run_while_tracing(function: F) -> F:
@@ -33,9 +34,14 @@ def guarded_result(function: Callable[[Argument], Result], argument: Argument) -
     return getattr(_results, _store(function, argument))
 
 
+def _key_of(part: object) -> object:
+    return id(part) if isinstance(part, type) else part
+
+
 @run_while_tracing
 def _store(function: Callable[[Argument], Result], argument: Argument) -> str:
     # Each result is an attribute, and not an item of a dict, whose size Dynamo would guard on.
-    name = f"{function.__name__}_{id(argument)}"
+    key = tuple(map(_key_of, argument)) if isinstance(argument, tuple) else id(argument)
+    name = _names.setdefault((function, key), f"{function.__name__}_{len(_names)}")
     setattr(_results, name, function(argument))
     return name

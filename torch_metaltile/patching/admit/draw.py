@@ -14,7 +14,7 @@ from .setting import Format, Setting
 
 # In a trial, a router scores its experts by channel 0 alone, which `Draw.hidden` makes large. So no
 # two logits are near a tie, and no difference in rounding can change the choice of experts.
-ROUTER_SCORES = (0.05, -0.1, 0.1, -0.05)
+_ROUTERS = ("gate", "router")
 ROUTED_CHANNEL = 8.0
 
 
@@ -50,7 +50,7 @@ class Draw:
         return self.input(values)
 
     def rotation(self, width: int) -> tuple[Tensor, Tensor]:
-        angles = self.normal(*self.shape, width // 2).repeat(1, 1, 2)
+        angles = self.normal(*self.shape, width)
         return angles.cos(), angles.sin()
 
 
@@ -74,9 +74,16 @@ def _packed(draw: Draw, shape: torch.Size, like: Format) -> Packed:
 
 
 def _format_at(path: str, width: int, setting: Setting) -> Format | None:
+    """The format with the longest path that fits."""
     path = "." + path.removesuffix(".weight")
-    fitting = (each for each in setting.formats if path.endswith(f".{each[0]}"))
+    longest_first = sorted(setting.formats, key=lambda each: -len(each[0]))
+    fitting = (each for each in longest_first if path.endswith(f".{each[0]}"))
     return None if width % 32 else next(fitting, None)
+
+
+def _is_router(specimen: nn.Module, path: str) -> bool:
+    block, _, name = path.rpartition(".")
+    return name in _ROUTERS and hasattr(specimen.get_submodule(block), "experts")
 
 
 def fill(specimen: nn.Module, setting: Setting, unpacked: bool) -> None:
@@ -87,21 +94,33 @@ def fill(specimen: nn.Module, setting: Setting, unpacked: bool) -> None:
     draw = Draw(setting._replace(device=torch.device("cpu"), dtype=torch.float32), seed=1)
     for path, module in specimen.named_modules():
         for name, empty in list(module.named_parameters(recurse=False)):
-            if like := _format_at(f"{path}.{name}", empty.shape[-1], setting):
-                packed = _packed(draw, empty.shape, like)
+            is_turned = empty.dim() == 3 and getattr(module, "is_transposed", False)
+            shape = empty.mT.shape if is_turned else empty.shape
+            if shape and (like := _format_at(f"{path}.{name}", shape[-1], setting)):
+                packed = _packed(draw, shape, like)
                 if unpacked:
                     values = unpack_reference(packed, setting.dtype).to(setting.device)
+                    values = values.mT.contiguous() if is_turned else values
                     setattr(module, name, nn.Parameter(values, requires_grad=False))
                 else:
-                    setattr(module, name, as_parameter(packed.to(setting.device), setting.dtype))
+                    setattr(
+                        module,
+                        name,
+                        as_parameter(
+                            packed.to(setting.device), setting.dtype, transposed=is_turned
+                        ),
+                    )
                 continue
             values = draw.normal(*empty.shape)
-            if hasattr(module, "top_k"):
-                values.zero_()[:, 0] = torch.tensor(ROUTER_SCORES, device="cpu")
-            elif values.dim() == 1:
+            if _is_router(specimen, path):
+                values.zero_()
+                if values.dim() == 2:
+                    ranks = torch.arange(len(values), device="cpu")
+                    values[:, 0] = 0.1 * (-1.0) ** ranks * 0.85 ** (ranks // 2)
+            elif values.dim() <= 1:
                 values = 0.5 + 0.2 * values.clamp(-2, 2)
             else:
-                values /= empty.shape[-1] ** 0.5
+                values /= shape[-1] ** 0.5
             setattr(module, name, nn.Parameter(values.to(setting.device, setting.weight_dtype)))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer if buffer.is_meta else buffer.to(setting.device))

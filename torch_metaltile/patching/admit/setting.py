@@ -23,11 +23,17 @@ class Setting(NamedTuple):
     # The count of tokens for the matrix-vector kernels, where each count is checked apart; else 0.
     tokens: int = 0
     formats: tuple[Format, ...] = ()
+    # Constants that a specimen needs, and the module does not show: the width and dtype of RoPE's
+    # tables, or which of a layer's children are meant.
+    form: tuple[object, ...] = ()
+
+    def with_form(self, *form: object) -> "Setting":
+        return Setting(*self[:-1], form)  # type: ignore[call-arg,arg-type]
 
     def with_formats(self, matrices: dict[str, Tensor]) -> "Setting":
         """Packed matrices run other kernels than dense ones, so each mixture is checked apart."""
         formats = [_format(path, w) for path, w in matrices.items() if type(w) is PackedWeight]
-        return Setting(*self[:-1], tuple(formats)) if formats else self  # type: ignore[call-arg,arg-type]
+        return Setting(*self[:-2], tuple(formats), self.form) if formats else self  # type: ignore[call-arg,arg-type]
 
     def __str__(self) -> str:
         packings = dict.fromkeys(f"{bits}-bit {kind}" for _, bits, kind, *_ in self.formats)

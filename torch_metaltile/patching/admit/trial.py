@@ -139,7 +139,7 @@ def _outcome(
 ) -> list[object]:
     """The results of one call of a specimen, the arguments that its mocks got, and gradients."""
     with torch.device("meta"):
-        specimen = fusion.specimen.build(real, code)
+        specimen = fusion.specimen.build(real, setting)
     fill(specimen, setting, unpacked=forward is _original)
     draw = Draw(setting)
     x, given = fusion.specimen.example(specimen, code, draw)

@@ -3,14 +3,13 @@
 Any matrix may be a `PackedWeight`, which `stored` turns into what the ops take.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ...ops.linear import Activation
 from ...ops.norm import Rounding
-from .architectures import Architecture
 
 
 class Refusal(Exception):
@@ -18,7 +17,7 @@ class Refusal(Exception):
 
 
 class Norm(NamedTuple):
-    weight: Tensor
+    weight: Tensor | None
     eps: float
     weight_offset: float
     rounding: Rounding
@@ -37,34 +36,6 @@ class Adapted(NamedTuple):
     down: Tensor
     up: Tensor
     scaling: float
-
-
-class Heads(NamedTuple):
-    """The part of attention that lies between its projections."""
-
-    architecture: Architecture
-    head_dim: int
-    layer_idx: int
-    scaling: float
-    # `normed` says that there is a q_norm and a k_norm. `norms` holds them if `qk_norm_rope` can
-    # replace them; otherwise they are called as modules.
-    normed: bool
-    norms: tuple[Norm, Norm] | None
-    # The name of the forward's cache argument, and whether the cache's `update` is also given the
-    # forward's other arguments.
-    cache_name: str
-    cache_takes_kwargs: bool
-    # The function that transformers' attention interface picks, and its name there.
-    function: Callable[..., tuple[Tensor, Tensor | None]]
-    implementation: str
-
-
-class Attention(NamedTuple):
-    q: Projection
-    k: Projection
-    v: Projection
-    heads: Heads
-    out: Projection
 
 
 class Recurrence(NamedTuple):
@@ -86,44 +57,45 @@ class Recurrence(NamedTuple):
     norm: Norm | None
 
 
-class DeltaNet(NamedTuple):
-    inputs: tuple[Tensor, ...]
-    recurrence: Recurrence
-    out: Projection
-
-
 class MLP(NamedTuple):
-    gate: Tensor
-    up: Tensor
+    # The gate's and up's, or one matrix with the first above the second.
+    inputs: tuple[Tensor, ...]
     activation: Activation
     down: Projection
+    # Of those projections.
+    names: tuple[str, ...]
 
 
 class Experts(NamedTuple):
     gate_up: Tensor
     activation: Activation
     down: Tensor
+    biases: tuple[Tensor, Tensor] | None
+    # Whether the matrices are [experts, inputs, outputs].
+    transposed: bool
+    # Of `clamped_silu`, with which gate and up take turns in the outputs.
+    alpha: float
+    limit: float
 
 
 class SharedExpert(NamedTuple):
     mlp: MLP
-    gate: Tensor
+    gate: Tensor | None
+    name: str
+
+
+class Router(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    top_k: int
+    renormalize: bool
 
 
 class Mixture(NamedTuple):
-    router: Tensor
-    top_k: int
-    renormalize: bool
+    # None if the router has to be called.
+    router: Router | None
+    # Its module, whether that takes rows, and the places of the weights and the ids in its result.
+    called: tuple[Callable[[Tensor], Sequence[Tensor]], bool, tuple[int, int]]
     experts: Experts
     shared: SharedExpert | None
-
-
-class Layer(NamedTuple):
-    """The layout of a decoder layer. Its submodules are each read into a block, or else called."""
-
-    architecture: Architecture
-    cache_name: str
-    # The name of the norm before the feed-forward block.
-    second_norm: str
-    # Whether the outputs of attention and feed-forward are normalised before the residual add.
-    sandwich: bool
+    returns_tuple: bool

@@ -1,19 +1,21 @@
 """The Python code that a fusion would skip, and whether all of it is the library's own.
 
-A trial shows only that a fusion agrees with the code on one input. Anyone else's code may read
-attributes, count calls or differ elsewhere, so it is never skipped.
+A trial shows only that a fusion agrees with the code on one input. What someone has put in the
+place of a library's code may read attributes, count calls or differ elsewhere, so it is never
+skipped. A class from outside the libraries is skipped only as far as trace.py can follow it.
 """
 
+import dis
 import inspect
 import itertools
 import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -60,8 +62,19 @@ class Code:
     parameters: tuple[str, ...]
     names: frozenset[str]
     # The methods that the forward calls, which an instance could override.
-    methods: tuple[str, ...]
-    watches: tuple[Watch, ...]
+    methods: tuple[str, ...] = ()
+    watches: tuple[Watch, ...] = ()
+    # The forward under the libraries' decorators, and what those name and close over.
+    function: FunctionType | None = None
+    decorated_with: frozenset[str] = frozenset()
+    # The parameters that have no default or None, and any that it takes from its `**kwargs`.
+    usually_given: tuple[str, ...] = ()
+    # The name of the argument of experts' `_apply_gate`.
+    gate_parameter: str = ""
+    # Whether the forward may change a tensor in place.
+    writes: bool = False
+    # What readings.py has made of the class's graphs.
+    readings: dict[object, list[Any]] = field(default_factory=dict)
 
 
 class _Known:
@@ -117,7 +130,7 @@ def code_of(subject: Callable[..., object]) -> Code:
         # Not stored in `known`: a parametrisation, which PEFT may add at each call, makes a new
         # class.
         reason = f"its class has been changed to {subject.__name__}"
-        return Code(subject, None, reason, (), frozenset(), (), ())
+        return Code(subject, None, reason, (), frozenset())
     known.add(subject, code := _inspect(subject))
     return code
 
@@ -154,6 +167,13 @@ def wrappers_of(function: object) -> Iterator[object]:
         function = getattr(function, "__wrapped__", None)
 
 
+def without_hub(function: object) -> object:
+    """The `kernels` package turns a function that the Hub can replace into a module."""
+    if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
+        return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    return function
+
+
 def _is_no_grad(function: object) -> bool:
     """Whether it is `torch.no_grad`'s wrapper, which transformers 5.17 has on rotary embeddings."""
     if author_of(function) != "torch.utils._contextlib" or not isinstance(function, FunctionType):
@@ -174,9 +194,7 @@ class _Inspection:
 
     def own(self, function: object, name: str, packages: tuple[str, ...]) -> FunctionType | None:
         """The function under its decorators, if it and they are all from those packages."""
-        if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
-            # The `kernels` package turns a function that the Hub can replace into a module.
-            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        function = without_hub(function)
         for layer in wrappers_of(function):
             if layer is getattr(self.cls, OUR_FORWARD, None):
                 return None
@@ -221,32 +239,83 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
+def _may_write(code: CodeType) -> bool:
+    """As `logits *= 2`, `logits[0] = 0` and `logits.div_(2)` do. `loss += other` is usual."""
+    steps = list(dis.get_instructions(code))
+    for step, following in itertools.pairwise(steps):
+        is_augmented = step.opname.startswith("INPLACE_") or (
+            step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        )
+        if is_augmented and "loss" not in str(following.argval):
+            return True
+        if step.opname in ("STORE_SUBSCR", "STORE_SLICE"):
+            return True
+    return any(
+        name.endswith("_") and hasattr(torch.Tensor, name) and name[0] != "_"
+        for name in code.co_names
+    )
+
+
+def _own_forward(inspection: _Inspection, stock: type, cls: type) -> FunctionType | None:
+    """That of a class from outside the libraries, under any of transformers' decorators."""
+    inspection.watch(cls, "__call__")
+    for holder in stock, cls:
+        inspection.watches[holder, "forward"] = holder.forward  # type: ignore[attr-defined]
+    given = getattr(cls, OUR_FORWARD, stock.forward)  # type: ignore[attr-defined]
+    if _under_decorators(cls.forward) is not _under_decorators(given):  # type: ignore[attr-defined]
+        inspection.refusal = f"{cls.__name__}.forward is replaced"
+    return _under_decorators(stock.forward)  # type: ignore[attr-defined]
+
+
+def _under_decorators(forward: object) -> FunctionType | None:
+    for layer in wrappers_of(forward):
+        is_theirs = author_of(layer).startswith(("transformers.", "kernels."))
+        if not (is_theirs or _is_no_grad(layer)) or not hasattr(layer, "__wrapped__"):
+            break
+    return layer if isinstance(layer, FunctionType) else None
+
+
 def _inspect(subject: Callable[..., object]) -> Code:
-    if isinstance(subject, type):
-        stock = stock_class(subject)
-        inspection = _Inspection(stock.__module__.partition(".")[0], subject)
+    if not isinstance(subject, type):
+        stock, inspection = type(subject), _Inspection("transformers", None)
+        name = getattr(subject, "__name__", "its function")
+        inspection.follow(function := inspection.own(subject, name, inspection.packages))
+    elif (library := (stock := stock_class(subject)).__module__.partition(".")[0]) in _LIBRARIES:
+        inspection = _Inspection(library, subject)
         function = inspection.watch(stock, "forward")
         inspection.watch(subject, "forward")
         inspection.watch(subject, "__call__")
         inspection.follow_method(_CALLED_BY_INTERFACE)
+        inspection.follow(function)
     else:
-        stock, inspection = type(subject), _Inspection("transformers", None)
-        name = getattr(subject, "__name__", "its function")
-        function = inspection.own(subject, name, inspection.packages)
-    inspection.follow(function)
-    parameters: tuple[str, ...] = ()
-    names: frozenset[str] = frozenset()
-    if function is not None:
-        code = function.__code__
-        parameters = code.co_varnames[1 : code.co_argcount]
-        keywords = (each for each in code.co_consts if isinstance(each, tuple))
-        names = names_in(code).union(*keywords)
+        inspection = _Inspection("transformers", subject)
+        function = _own_forward(inspection, stock, subject)
+    architecture = architecture_of(stock.__module__)
+    watches = tuple(Watch(*key, value) for key, value in inspection.watches.items())
+    if function is None:
+        return Code(stock, architecture, inspection.refusal, (), frozenset(), (), watches)
+
+    code, defaults = function.__code__, function.__defaults__ or ()
+    parameters = code.co_varnames[1 : code.co_argcount]
+    flags = {n for n, d in zip(parameters[::-1], defaults[::-1], strict=False) if d is not None}
+    keywords = (each for each in code.co_consts if isinstance(each, tuple))
+    in_kwargs = {"position_ids"}.intersection(code.co_consts).difference(parameters)
+    outer = itertools.takewhile(
+        lambda f: f is not function, wrappers_of(getattr(stock, "forward", None))
+    )
+    decorators = [each.__code__ for each in outer if isinstance(each, FunctionType)]
+    gate = getattr(getattr(stock, _CALLED_BY_INTERFACE, None), "__code__", None)
     return Code(
         stock,
-        architecture_of(stock),
+        architecture,
         inspection.refusal,
         parameters,
-        names,
+        names_in(code).union(*keywords),
         tuple(dict.fromkeys(inspection.methods)),
-        tuple(Watch(holder, name, value) for (holder, name), value in inspection.watches.items()),
+        watches,
+        function,
+        frozenset(name for each in decorators for name in (*each.co_names, *each.co_freevars)),
+        (*(name for name in parameters if name not in flags), *in_kwargs),
+        gate.co_varnames[1] if gate and gate.co_argcount > 1 else "",
+        _may_write(code),
     )

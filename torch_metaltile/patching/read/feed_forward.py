@@ -1,111 +1,106 @@
-"""Reads gated MLPs and mixtures of experts into blocks, or raises `Refusal`."""
+"""Reads gated MLPs into blocks, or raises `Refusal`."""
 
-import functools
-from typing import cast
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import nn
-from transformers import PreTrainedConfig, activations
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from torch import Tensor, nn
 
 from ...ops.linear import Activation
-from .architectures import Architecture
-from .blocks import MLP, Experts, Mixture, Refusal, SharedExpert
-from .code import code_of
-from .leaves import matrix, projections, require_one_dtype
-from .modules import bypass, parameter, unexpected
+from .blocks import MLP, Refusal
+from .graph import Graph, Node, arguments, child_input, either_way, item_of
+from .leaves import projections
+from .modules import bypass
+from .readings import one_input, read_graph
 
-_ACTIVATIONS: tuple[tuple[type, Activation], ...] = (
-    (activations.SiLUActivation, "silu"),
-    (activations.GELUTanh, "gelu_tanh"),
-    (activations.GELUActivation, "gelu"),
-    (activations.NewGELUActivation, "gelu_tanh"),
-    (nn.SiLU, "silu"),
-)
-# The attributes that transformers' experts functions read, each with the one value that we fuse.
-_PLAIN_EXPERTS = (
-    ("has_gate", True),
-    ("has_bias", False),
-    ("is_transposed", False),
-    ("has_post_expert_norm", False),
-    ("_is_expert_parallel", False),
-)
+_GELUS: dict[object, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-class ExpertsModule(nn.Module):
-    """For the type checker: the attributes of transformers' experts."""
+class Applied(NamedTuple):
+    """An activation as a forward applies it: by one of torch's functions, or else by a child."""
 
-    config: PreTrainedConfig
-
-
-class RouterModule(nn.Module):
-    """For the type checker: the attributes of transformers' routers."""
-
-    top_k: int
-    norm_topk_prob: bool
+    function: Activation | None
+    child: str = ""
 
 
-def activation(parent: nn.Module) -> Activation:
-    module, code = bypass(parent, "act_fn", None)
-    for cls, name in _ACTIVATIONS:
-        if type(module) is cls:
-            if "act" in code.names and not _is_gelu(module.act, name):
-                raise Refusal("act_fn calls another function than torch's GELU")
-            return name
-    raise unexpected(module, "act_fn")
+class Gated(NamedTuple):
+    """`activation(gate) * up`."""
+
+    result: Node
+    activation: Applied
+    gate: Node
+    up: Node
 
 
-def _is_gelu(function: object, name: Activation) -> bool:
-    """Whether `function`, the `act` of one of transformers' GELU modules, is torch's own GELU."""
-    if name == "gelu":
-        return function is F.gelu
-    return (
-        isinstance(function, functools.partial)
-        and function.func is torch._C._nn.gelu
-        and function.keywords == {"approximate": "tanh"}
-    )
+class _Form(NamedTuple):
+    # One projection that gives the gate and then up, or one for each.
+    inputs: tuple[str, ...]
+    activation: Applied
+    down: str
 
 
-def mlp(parent: nn.Module, name: str, architecture: Architecture) -> MLP:
-    module, code = bypass(parent, name, architecture.module)
-    if "gate_proj" not in code.names:
-        raise unexpected(module, name)
-    gate, up, down = projections(module, "gate_proj", "up_proj", "down_proj")
-    if gate.bias is not None or up.bias is not None:
-        raise Refusal("gate_proj or up_proj has a bias")
-    return MLP(gate.weight, up.weight, activation(module), down)
+def _function(node: object) -> tuple[Activation, Node] | None:
+    if given := arguments(node, "silu", "input"):
+        return "silu", given[0]
+    if (given := arguments(node, "gelu", "input", approximate="none")) and given[1] in _GELUS:
+        return _GELUS[given[1]], given[0]
+    return None
 
 
-def experts(module: nn.Module, name: str) -> Experts:
-    implementation = cast(ExpertsModule, module).config._experts_implementation
-    if implementation in ALL_EXPERTS_FUNCTIONS:
-        refusal = code_of(ALL_EXPERTS_FUNCTIONS[implementation]).refusal
-        if refusal is not None:
-            raise Refusal(refusal)
-    for attribute, plain in _PLAIN_EXPERTS:
-        if getattr(module, attribute, plain) != plain:
-            raise Refusal(f"{name} has {attribute}={not plain}")
-    gate_up, down = parameter(module, name, "gate_up_proj"), parameter(module, name, "down_proj")
-    require_one_dtype(gate_up, down)
-    return Experts(gate_up, activation(module), down)
+def gated(node: Node) -> Gated | None:
+    for activated, up in either_way(node, "mul"):
+        if not isinstance(up, Node):
+            continue
+        if gate := child_input(activated, "activation"):
+            return Gated(node, Applied(None, activated.name), gate, up)
+        if found := _function(activated):
+            return Gated(node, Applied(found[0]), found[1], up)
+    return None
 
 
-def mixture(layer: nn.Module, architecture: Architecture) -> Mixture:
-    module, code = bypass(layer, "mlp", architecture.module)
-    gate, router_code = bypass(module, "gate", architecture.module)
-    stacked, _ = bypass(module, "experts", architecture.module)
-    router = cast(RouterModule, gate)
-    weight, block = parameter(router, "gate"), experts(stacked, "experts")
-    require_one_dtype(weight, block.gate_up)
-    renormalize = "norm_topk_prob" not in router_code.names or bool(router.norm_topk_prob)
-    shared = None
-    if "shared_expert" in code.names:
-        shared = SharedExpert(
-            mlp(module, "shared_expert", architecture), matrix(module, "shared_expert_gate")
-        )
-        if shared.mlp.down.bias is not None:
-            raise Refusal("the down_proj of shared_expert has a bias")
-        require_one_dtype(weight, shared.mlp.gate)
-        require_one_dtype(weight, shared.gate)
-    return Mixture(weight, router.top_k, renormalize, block, shared)
+def _whole_function(graph: Graph) -> Activation:
+    found = _function(graph.result)
+    if not found or found[1] is not graph.x or not graph.is_all_for(graph.result):
+        raise Refusal("its forward is neither SiLU nor GELU")
+    return found[0]
+
+
+def activation(parent: nn.Module, applied: Applied) -> Activation:
+    if applied.function is not None:
+        return applied.function
+    module, code = bypass(parent, applied.child, None)
+    origin, name = code.stock.__module__, code.stock.__name__
+    if (origin, name) == ("transformers.activations", "NewGELUActivation"):
+        return "gelu_tanh"  # whose forward spells out the formula
+    try:
+        return read_graph(module, _whole_function, one_input(code))
+    except Refusal:
+        raise Refusal(f"{applied.child} is a {name}, which is neither SiLU nor GELU") from None
+
+
+def halved(found: Gated) -> Node | None:
+    """What the gate and up are the first and the second half of."""
+    both = item_of(found.gate, 0)
+    given = arguments(both, "chunk", "input chunks", dim=0)
+    return given[0] if given and given[1:] == (2, -1) and item_of(found.up, 1) is both else None
+
+
+def _form(graph: Graph) -> _Form:
+    hidden = child_input(graph.result, "linear")
+    found = hidden and gated(hidden)
+    if found and graph.is_all_for(graph.result):
+        inputs = [whole] if (whole := halved(found)) else [found.gate, found.up]
+        if all(child_input(node, "linear") is graph.x for node in inputs):
+            return _Form(tuple(n.name for n in inputs), found.activation, graph.result.name)
+    raise Refusal("its forward is not a gated MLP")
+
+
+def mlp(parent: nn.Module, name: str, rank: int = 3) -> MLP:
+    module, code = bypass(parent, name, None)
+    try:
+        form = read_graph(module, _form, one_input(code, rank))
+    except Refusal as refusal:
+        raise Refusal(f"in {name}, {refusal.args[0]}") from None
+    *inputs, down = projections(module, *form.inputs, form.down)
+    if any(each.bias is not None for each in inputs):
+        raise Refusal(f"{' or '.join(form.inputs)} has a bias")
+    weights: list[Tensor] = [each.weight for each in inputs]
+    return MLP(tuple(weights), activation(module, form.activation), down, (*form.inputs, form.down))

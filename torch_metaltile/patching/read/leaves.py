@@ -1,34 +1,10 @@
-"""Reads norms and `nn.Linear` projections into blocks, or raises `Refusal`."""
+"""Reads `nn.Linear` projections into blocks, or raises `Refusal`."""
 
 from torch import Tensor, nn
 
-from .architectures import Architecture
-from .blocks import Norm, Projection, Refusal
-from .code import Code, code_of
+from .blocks import Projection, Refusal
+from .code import code_of
 from .modules import bypass, is_bare, parameter, unexpected
-
-EPSILON_NAMES = ("variance_epsilon", "eps")
-
-
-def norm(module: nn.Module, code: Code, name: str) -> Norm:
-    architecture = code.architecture
-    eps_name = EPSILON_NAMES[0 if EPSILON_NAMES[0] in code.names else 1]
-    if architecture is None or len(code.parameters) != 1 or "weight" not in code.names:
-        raise unexpected(module, name)
-    weight, eps = parameter(module, name), getattr(module, eps_name)
-    return Norm(weight, eps, architecture.weight_offset, architecture.rounding)
-
-
-def gated_norm(module: nn.Module, name: str) -> Norm:
-    activation = getattr(module, "activation", "silu")
-    if activation not in ("silu", "swish"):
-        raise Refusal(f"the activation of {name} is {activation}")
-    return Norm(parameter(module, name), getattr(module, EPSILON_NAMES[0]), 0.0, "llama")
-
-
-def child_norm(parent: nn.Module, name: str, architecture: Architecture) -> Norm:
-    module, code = bypass(parent, name, architecture.module)
-    return norm(module, code, name)
 
 
 def projections(parent: nn.Module, *names: str) -> list[Projection]:

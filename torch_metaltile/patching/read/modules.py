@@ -53,7 +53,7 @@ def own_code(module: nn.Module, name: str) -> Code:
 def bypass(parent: nn.Module, name: str, origin: str | None) -> tuple[nn.Module, Code]:
     """A submodule that may go uncalled, from under its LoRA adapters while those add nothing.
 
-    Its class must be from the Python module `origin`, if that is given: the trials cover no other.
+    Its class must be from the Python module `origin`, if that is given.
     """
     module = parent._modules.get(name)
     if module is None or name in parent.__dict__:
@@ -99,11 +99,6 @@ def _require_harmless(module: nn.Module, name: str) -> None:
         raise Refusal(f"{name} has a hook")
     if "forward" in module.__dict__ and not forward_is_its_class(module) and not from_hub(module):
         raise Refusal(f"{name} has its own forward, from {author_of(module.forward)}")
-
-
-def has_experts(layer: nn.Module) -> bool:
-    mlp = layer._modules.get("mlp")
-    return mlp is not None and "experts" in mlp._modules
 
 
 def unexpected(module: nn.Module, name: str) -> Refusal:

@@ -1,179 +1,158 @@
-"""Runs an attention block on the fused ops."""
+"""Runs an attention module on the fused ops."""
 
-from typing import cast
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...generation.cache import KeyValueLayer, StepCache
-from ...generation.request import CACHE_NAMES
-from ...ops.attention import attention, auto_takes_kernel
-from ...ops.decode import WIDEST_HEAD, decode_attention, rope_into_cache
 from ...ops.gate import sigmoid_mul
-from ...ops.rope import qk_norm_rope, rope
 from ..admit import specimens
-from ..admit.specimens import Arguments
+from ..admit.setting import Setting, setting_of
+from ..admit.specimens import CACHE_NAMES, Arguments
 from ..read import attention as read
-from ..read.blocks import Heads
+from ..read.attention import TABLES, Projections, Rotated, Rotation
+from ..read.blocks import Refusal
 from ..read.code import Code
+from ..read.graph import Graph, Node, arguments, either_way, item_of
+from ..read.modules import own_code
+from ..read.readings import read_graph, signature_of, usual_signature
 from .adapters import project
-from .route import Route, part
-
-# Keywords with which an attention function computes something else than plain attention.
-_EXTRAS = ("softcap", "position_bias", "s_aux")
-
-
-def is_usual_call(cache_name: str, x: Tensor, given: Arguments) -> bool:
-    """Whether the call has 3-D input and position embeddings, and names its cache as expected."""
-    rotation = given.get("position_embeddings")
-    return (
-        x.dim() == 3
-        and CACHE_NAMES[1 if cache_name == CACHE_NAMES[0] else 0] not in given
-        and rotation is not None
-        and rotation[0].dim() == 3
-    )
+from .program import Context, Function, Program
+from .rotation import Probe, Rotate, rotated
+from .route import Mixer, MixerRoute
 
 
-def between_projections(
-    module: nn.Module, block: Heads, q: Tensor, k: Tensor, v: Tensor, given: Arguments
-) -> tuple[Tensor, Tensor | None]:
-    """From the results of q_proj, k_proj and v_proj to the input of o_proj. Uses up `given`."""
-    B, T, _ = q.shape
-    D = block.head_dim
-    gate = None
-    if block.architecture.output_gate:
-        q, gate = q.view(B, T, -1, 2 * D).chunk(2, -1)
-        q = q.transpose(1, 2)
+class Compiled(NamedTuple):
+    function: Function
+    projections: Projections | None
+    rotates: bool
+
+
+def _shorten_rotation(
+    program: Program, graph: Graph, found: Rotation
+) -> tuple[Rotate, list[Node]] | None:
+    """Gives the widest shortcut that has been put in, and the heads that it starts from."""
+    probe, results, widest = Probe(graph, found), [each.result for each in found.heads], None
+    normed = [pair for pair in map(read.before_norm, found.heads) if pair]
+    choices: list[tuple[tuple[str, ...], tuple[Rotated, ...]]] = [((), found.heads)]
+    if len(normed) == len(found.heads):
+        choices.append((tuple(name for name, _ in normed), tuple(heads for _, heads in normed)))
+    for norms, heads in choices:
+        how = Rotate(probe, tuple(each.tokens_first for each in heads), norms)
+        sources = [each.source for each in heads]
+        if program.shorten(results, rotated, how, found.cos, found.sin, *sources):
+            widest = how, sources
+    return widest
+
+
+def _shorten_interface(
+    program: Program,
+    graph: Graph,
+    call: Node,
+    found: Rotation | None,
+    widest: tuple[Rotate, list[Node]] | None,
+) -> None:
+    from .attend import attend, into_cache  # it imports transformers, as this module's class has
+
+    if len(call.args) != 6:
+        return
+    function, module, q, k, v, mask = call.args
+    if not isinstance(module, Node) or (module.op, module.name) != ("attribute", ""):
+        return
+    if mask is not None and not (isinstance(mask, Node) and mask.op == "input"):
+        program.shorten([call], attend, function, None, q, k, v, mask, call.kwargs)
+        return
+    cache = next((node for node in graph.having("input") if node.name in CACHE_NAMES), None)
+    program.shorten([call], attend, function, cache, q, k, v, mask, call.kwargs)
+
+    update = item_of(k, 0)
+    if (
+        update is None
+        or item_of(v, 1) is not update
+        or update.op != "update"
+        or len(update.args) < 4
+    ):
+        return
+    # Any other op that read the cache would be recorded for one capacity alone.
+    readers = {user for node in (k, v) for user in graph.users(node)} - {call}
+    if update.args[0] is not cache or any(user is None or user.op != "setitem" for user in readers):
+        return
+    _, key, value, index = update.args[:4]
+    if found and widest and [each.result for each in found.heads] == [q, key]:
+        tables = found.cos, found.sin
+        program.shorten([q, update], into_cache, widest[0], cache, index, value, tables, *widest[1])
     else:
-        q = _heads(q, B, T, D)
-    cos, sin = given.pop("position_embeddings")
-    k, v = _heads(k, B, T, D), _heads(v, B, T, D)
-    mask, cache = given.pop("attention_mask", None), given.pop(block.cache_name, None)
-    attending = cast(read.AttentionModule, module)
-    if type(cache) is StepCache and _suits_step(attending, block, cache, q, cos, given):
-        y, weights = _attend_in_step(block, cache.layers[block.layer_idx], q, k, v, cos, sin), None
-    else:
-        q, k = _rotate(module, block, q, k, cos, sin)
-        if cache is not None and block.cache_takes_kwargs:
-            k, v = cache.update(k, v, block.layer_idx, kwargs=given)
-        elif cache is not None:
-            k, v = cache.update(k, v, block.layer_idx)
-        y, weights = _attend(attending, block, q, k, v, mask, given)
-    if gate is not None:
-        y = sigmoid_mul(y.reshape(gate.shape), gate)
-    return y.reshape(B, T, -1), weights
+        program.shorten([update], into_cache, None, cache, index, value, (), key)
 
 
-def _heads(x: Tensor, B: int, T: int, D: int) -> Tensor:
-    return x.view(B, -1, 1, D) if T == 1 else x.view(B, T, -1, D).transpose(1, 2)
+def _gated(module: nn.Module, context: Context, y: Tensor, gate: Tensor) -> tuple[Tensor] | None:
+    """The gate is a view among the queries, which the original copies to give it the shape of y."""
+    is_plain = type(y) is type(gate) is Tensor and y.numel() == gate.numel()
+    return (sigmoid_mul(y.reshape(gate.shape), gate).view(y.shape),) if is_plain else None
 
 
-def _suits_step(
-    module: read.AttentionModule,
-    block: Heads,
-    cache: StepCache,
-    q: Tensor,
-    cos: Tensor,
-    kwargs: Arguments,
-) -> bool:
-    """Whether the cache's own length, padding and window can stand in for the model's mask."""
-    layer = cache.layers[block.layer_idx]
-    return (
-        type(layer) is KeyValueLayer
-        and layer.as_configured
-        and q.dtype == cos.dtype == layer.keys.dtype == layer.values.dtype
-        and block.head_dim <= WIDEST_HEAD
-        and (block.norms is not None or not block.normed)
-        and not (module.training and module.attention_dropout)
-        and all(kwargs.get(name) is None for name in _EXTRAS)
-        and read.is_own(block, "sdpa", "eager")
-    )
+def _shorten_gate(program: Program, node: Node) -> None:
+    for y, sigmoid in either_way(node, "mul"):
+        [gate] = arguments(sigmoid, "sigmoid", "input") or [None]
+        [shaped] = arguments(y, "contiguous", "input") or [y]
+        both: list[Any] = [gate, shaped]
+        sizes = [n.args[1:] for n in both if getattr(n, "op", "") == "reshape" and not n.kwargs]
+        if len(sizes) == 2 and sizes[0] == sizes[1]:
+            program.shorten([node], _gated, y, both[0].args[0])
 
 
-def _attend_in_step(
-    block: Heads, layer: KeyValueLayer, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor
-) -> Tensor:
-    stored = layer.keys, layer.values, layer.position.lengths
-    if block.norms is None:
-        q = rope_into_cache(q, k, v, cos, sin, *stored)
-    else:
-        (q_weight, eps, offset, rounding), k_norm = block.norms
-        weights = q_weight, k_norm.weight
-        q = rope_into_cache(
-            q, k, v, cos, sin, *stored, *weights, eps, weight_offset=offset, rounding=rounding
+def _compiled(graph: Graph) -> Compiled:
+    program, found = Program(graph), read.rotation(graph)
+    widest = found and _shorten_rotation(program, graph, found)
+    for call in graph.having("attention"):
+        _shorten_interface(program, graph, call, found, widest)
+    for node in graph.having("mul"):
+        _shorten_gate(program, node)
+    if not program.has_shortcuts:
+        raise Refusal(
+            "its forward has neither RoPE nor a call of transformers' attention interface"
         )
-    y = decode_attention(
-        q, *stored, layer.position.starts, scale=block.scaling, window=layer.window
-    )
-    return y.transpose(1, 2)
+    rotates = any(node.name == TABLES and graph.users(node) for node in graph.having("input"))
+    return Compiled(program.function(), read.projections(graph), rotates)
 
 
-def _rotate(
-    module: nn.Module, block: Heads, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Tensor]:
-    if not block.normed:
-        return rope(q, k, cos, sin)
-    if block.norms is not None:
-        (q_weight, eps, offset, rounding), k_norm = block.norms
-        return qk_norm_rope(
-            q, k, q_weight, k_norm.weight, cos, sin, eps, weight_offset=offset, rounding=rounding
-        )
-    # A hook sees the layout that the original gives its norms.
-    for_q, for_k = part(module, "q_norm"), part(module, "k_norm")
-    if block.architecture.norms_heads_first:
-        return rope(for_q(q), for_k(k), cos, sin)
-    q, k = for_q(q.transpose(1, 2)), for_k(k.transpose(1, 2))
-    return rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+def _tables_in(given: Arguments) -> tuple[object, ...]:
+    """Their width and dtype, for a trial."""
+    tables = given.get(TABLES)
+    cos = tables[0] if isinstance(tables, tuple) else tables
+    return (int(cos.shape[-1]), cos.dtype) if isinstance(cos, Tensor) else ()
 
 
-def _attend(
-    module: read.AttentionModule,
-    block: Heads,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    kwargs: Arguments,
-) -> tuple[Tensor, Tensor | None]:
-    """From `[B, heads, T, D]` to `[B, T, heads, D]`, and the weights if there are any."""
-    dropout = module.attention_dropout if module.training else 0.0
-    if q.shape[2] > 1 and block.implementation == "sdpa" and not dropout:
-        # As in transformers' SDPA, a mask already holds causality, padding and any window.
-        asked = kwargs.get("is_causal")
-        causal = mask is None and bool(module.is_causal if asked is None else asked)
-        if (
-            auto_takes_kernel(q, k, v, mask, causal)
-            and all(kwargs.get(name) is None for name in _EXTRAS)
-            and read.is_own(block, "sdpa")
-        ):
-            y = attention(q, k, v, mask, is_causal=causal, scale=block.scaling)
-            return y.transpose(1, 2), None
-    window = block.architecture.window
-    if window is not None:
-        owner = module if window == "module" else module.config
-        kwargs = {"sliding_window": getattr(owner, "sliding_window", None), **kwargs}
-    return block.function(module, q, k, v, mask, dropout=dropout, scaling=block.scaling, **kwargs)
-
-
-class AttentionRoute(Route[Heads]):
+class AttentionRoute(MixerRoute[Compiled]):
     fuses = "RoPE, with any QK-norm and output gate"
     specimen = specimens.Attention()
 
-    def read(self, module: nn.Module, code: Code) -> Heads:
-        return read.heads(module, code, "it")
+    def read(self, module: nn.Module, code: Code) -> Compiled:
+        return read_graph(module, _compiled, usual_signature(code))
 
-    def suits(self, module: nn.Module, block: Heads, x: Tensor, given: Arguments) -> bool:
-        return is_usual_call(block.cache_name, x, given)
+    def read_call(self, module: nn.Module, code: Code, x: Tensor, given: Arguments) -> Compiled:
+        return read_graph(module, _compiled, signature_of(x, code, given))
 
-    def run(
-        self, module: nn.Module, block: Heads, x: Tensor, given: Arguments
-    ) -> tuple[Tensor, Tensor | None]:
-        # The projections are passed directly, so that q and k are freed once rotated.
-        y, weights = between_projections(
-            module,
-            block,
-            project(module, "q_proj", x),
-            project(module, "k_proj", x),
-            project(module, "v_proj", x),
-            given,
+    def suits(self, module: nn.Module, block: Compiled, x: Tensor, given: Arguments) -> bool:
+        return x.dim() == 3
+
+    def setting(self, block: Compiled, x: Tensor, given: Arguments) -> Setting:
+        return setting_of(x, x.dtype).with_form(*(_tables_in(given) if block.rotates else ()))
+
+    def run(self, module: nn.Module, block: Compiled, x: Tensor, given: Arguments) -> object:
+        first = own_code(module, "it").parameters[0]
+        return block.function(module, Context(project), {first: x, **given})
+
+    def mixer(self, module: nn.Module, code: Code, x: Tensor | None, given: Arguments) -> Mixer:
+        block = self.read(module, code) if x is None else self.read_call(module, code, x, given)
+        form = _tables_in(given) if block.rotates else ()
+        return Mixer(block.function, block.projections, form)
+
+    def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object:
+        """The specimen is a branch around the module, which drops eager attention's weights."""
+        inner = module.get_submodule("block")
+        code = own_code(inner, "it")
+        function = self.read_call(inner, code, x, given).function
+        result = function(
+            inner, Context(project, wants_weights=False), {code.parameters[0]: x, **given}
         )
-        return project(module, "o_proj", y.contiguous()), weights
+        return result[0] if isinstance(result, tuple) else result

@@ -23,7 +23,7 @@ class Placeholder:
         self.recipe = recipe
         self.resolved: Tensor | None = None
         # Accelerate reads `dtype`, and calls `float`, on every output.
-        self.dtype = recipe.dtypes[-1]
+        self.dtype = recipe.dtype
 
     def float(self) -> "Placeholder":
         return Placeholder(self.recipe.then(torch.float32))
@@ -37,8 +37,8 @@ class Placeholder:
             with torch.inference_mode(False), torch.set_grad_enabled(tracked):
                 self.resolved = logits = deferred(self.recipe)
                 logits.tap.possible = False
-                for dtype in self.recipe.dtypes[1:]:
-                    self.resolved = self.resolved.to(dtype)
+                if self.recipe.dtype != logits.dtype:
+                    self.resolved = logits.to(self.recipe.dtype)
         return self.resolved
 
     def refuse(self, *args: object, **kwargs: object) -> NoReturn:
@@ -77,9 +77,10 @@ def _resolving(base: type[ModelOutput]) -> type[ModelOutput]:
     return _classes[base]
 
 
-def resolving(output: ModelOutput) -> ModelOutput:
+def resolving(output: ModelOutput, logits: Placeholder) -> ModelOutput:
+    """With those in the place of its logits, which the compiler then need not compute."""
     result = guarded_result(_resolving, type(output))()
     # One by one, since the constructor may read the logits.
     for name, value in output.items():
-        result[name] = value
+        result[name] = logits if name == "logits" else value
     return result

@@ -1,7 +1,7 @@
 """Runs a Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next, on the fused ops."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +13,16 @@ from ...generation.cache import StepCache
 from ...ops.delta import gated_delta_rule, gated_delta_step
 from ..admit import specimens
 from ..admit.setting import Setting, setting_of
-from ..admit.specimens import Arguments
+from ..admit.specimens import CACHE_NAMES, Arguments
 from ..read import delta as read
-from ..read.blocks import Recurrence
+from ..read.attention import Projections
+from ..read.blocks import Recurrence, Refusal
 from ..read.code import Code
 from .adapters import project
-from .route import Route, part
+from .program import Context
+from .route import Mixer, MixerRoute, Patch, part
 
-# The names that the cache has had in transformers' releases.
-_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+Block = TypeVar("Block", bound=tuple[Any, ...])
 
 
 class _Inputs(NamedTuple):
@@ -49,9 +50,9 @@ def _split(block: Recurrence, inputs: Sequence[Tensor]) -> _Inputs:
     return _Inputs(q, k, v.unflatten(3, (sharing, -1)), z.unflatten(3, (sharing, -1)), b, a)
 
 
-def is_usual_call(block: Recurrence, x: Tensor, given: Arguments) -> bool:
+def _is_usual_call(block: Any, x: Tensor, given: Arguments) -> bool:
     """A cache that keeps past states, to be rolled back, is left to the original."""
-    if any(name in given for name in _CACHE_NAMES if name != block.cache_name):
+    if any(name in given for name in CACHE_NAMES if name != block.cache_name):
         return False
     if x.dim() != 3 or x.numel() == 0:
         return False
@@ -69,7 +70,7 @@ def without_padding(x: Tensor, given: Arguments) -> Tensor:
     return x if mask is None else (x * mask[:, :, None]).to(x.dtype)
 
 
-def _is_step(block: Recurrence, x: Tensor, cache: Any) -> bool:
+def _is_step(block: Any, x: Tensor, cache: Any) -> bool:
     return (
         cache is not None
         and x.shape[1] == 1
@@ -92,6 +93,7 @@ def between_projections(
     if (
         _is_step(block, inputs[0], cache)
         and block.norm is not None
+        and block.norm.weight is not None
         and weight.dtype == block.norm.weight.dtype == layer.conv_states[0].dtype == dtype
         and state.dtype == torch.float32
     ):
@@ -108,14 +110,14 @@ def between_projections(
     if cache is not None:
         taps = weight.shape[1]
         mixed = cache.update_conv_state(mixed.mT, block.layer_idx, conv_kernel_size=taps).mT
-    starts, cu_seqlens = _starts(given.get("seq_idx"), B), given.get("cu_seq_lens_q")
+    starts, cu_seqlens = starts_of(given, B), given.get("cu_seq_lens_q")
     mixed = ops().conv_forward(mixed, weight, None, starts, True)
     mixed = mixed if mixed.shape[1] == T else mixed[:, -T:]
     keys = block.key_heads * block.key_width
     q, k, v = mixed.split([keys, keys, mixed.shape[2] - 2 * keys], 2)
     q, k = [x.unflatten(2, (block.key_heads, -1)) for x in (q, k)]
     g = -block.a_log.float().exp() * F.softplus(parts.a.flatten(2).float() + block.dt_bias)
-    if starts is not None and cu_seqlens is None:
+    if starts is not None:
         g = g.masked_fill(starts[..., None], -torch.inf)  # which clears the state
     if state is not None:
         state = state.to(torch.float32, copy=torch.is_grad_enabled())  # the cache overwrites it
@@ -128,28 +130,77 @@ def between_projections(
     return part(module, "norm")(o.view(-1, width), parts.z.reshape(-1, width)).view(B, T, -1)
 
 
-def _starts(seq_idx: Tensor | None, batch: int) -> Tensor | None:
+def starts_of(given: Arguments, batch: int) -> Tensor | None:
     """True at each token that begins a packed sequence, other than a row's first."""
-    if seq_idx is None:
+    if (seq_idx := given.get("seq_idx")) is None:
         return None
     return (seq_idx.diff(prepend=seq_idx[:, :1]) != 0).expand(batch, -1)
 
 
-class DeltaNetRoute(Route[Recurrence]):
+class RecurrentRoute(MixerRoute[Block]):
+    """For a block that has `layer_idx`, `cache_name` and `conv_weight`, and keeps states."""
+
+    specimen = specimens.Recurrent()
+
+    def projections(self, block: Block) -> Projections:
+        raise NotImplementedError
+
+    def forward(
+        self, module: nn.Module, block: Block, context: Context, x: Tensor, given: Arguments
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        """Its architecture has told."""
+
+    def suits(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> bool:
+        return _is_usual_call(block, x, given)
+
+    def setting(self, block: Any, x: Tensor, given: Arguments) -> Setting:
+        is_step = _is_step(block, x, given.get(block.cache_name))
+        return setting_of(x, block.conv_weight.dtype)._replace(tokens=int(is_step))
+
+    def run(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> Tensor:
+        return self.forward(module, block, Context(project), x, given)
+
+    def mixer(self, module: nn.Module, code: Code, x: Tensor | None, given: Arguments) -> Mixer:
+        block = self.read(module, code)
+        if x is not None and not _is_usual_call(block, x, given):
+            raise Refusal("it is given a cache or arguments that are not usual")
+
+        def function(module: nn.Module, context: Context, given: Arguments) -> Tensor:
+            return self.forward(module, block, context, given[code.parameters[0]], given)
+
+        return Mixer(function, self.projections(block))
+
+
+class DeltaNetRoute(RecurrentRoute[Recurrence]):
     fuses = "convolution and gated delta rule"
-    specimen = specimens.DeltaNet()
 
     def read(self, module: nn.Module, code: Code) -> Recurrence:
         return read.recurrence(module, code, "it")
 
-    def suits(self, module: nn.Module, block: Recurrence, x: Tensor, given: Arguments) -> bool:
-        return is_usual_call(block, x, given)
+    def projections(self, block: Recurrence) -> Projections:
+        return Projections(block.inputs, "out_proj", False)
 
-    def setting(self, block: Recurrence, x: Tensor, given: Arguments) -> Setting:
-        is_step = _is_step(block, x, given.get(block.cache_name))
-        return setting_of(x, block.conv_weight.dtype)._replace(tokens=int(is_step))
-
-    def run(self, module: nn.Module, block: Recurrence, x: Tensor, given: Arguments) -> Tensor:
+    def forward(
+        self, module: nn.Module, block: Recurrence, context: Context, x: Tensor, given: Arguments
+    ) -> Tensor:
         x = without_padding(x, given)
-        y = between_projections(module, block, [project(module, n, x) for n in block.inputs], given)
-        return project(module, "out_proj", y)
+        y = between_projections(
+            module, block, [context.project(module, n, x) for n in block.inputs], given
+        )
+        return context.project(module, "out_proj", y)
+
+    def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
+        result = super().call(patch, module, code, given)
+        if result is None and given.get("seq_idx") is not None:
+            # Transformers' own code would let the sequences run into each other, or raise.
+            raise ValueError(
+                "packed rows need the fused linear attention, which is not in use for this call; "
+                "the report of mt.patch gives the reason"
+            )
+        return result
+
+
+ROUTE = DeltaNetRoute()

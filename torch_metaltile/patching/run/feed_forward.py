@@ -1,158 +1,140 @@
-"""The gated MLP and the mixture of experts, for any number of tokens and with gradients."""
-
-from typing import cast
+"""The gated MLP, and the block around a set of experts, for any number of tokens."""
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations import moe
 
 from ..._native import ops
-from ...nn import PackedWeight
-from ...ops import product
+from ...ops import FLOATS, product
 from ...ops.fma import sigmoid_scalar_fma
 from ...ops.gate import gelu_mul, silu_mul
 from ...ops.linear import Activation
-from ...ops.moe import moe_combine
 from ..admit import specimens
 from ..admit.specimens import Arguments
 from ..read import feed_forward as read
-from ..read.blocks import Experts, Refusal
+from ..read.blocks import Refusal
 from ..read.code import Code
+from ..read.feed_forward import Applied
+from ..read.graph import Graph, arguments, child_input, either_way
 from ..read.leaves import matrix
+from ..read.modules import own_code
+from ..read.readings import one_input, read_graph
 from .adapters import project
-from .route import Context, Route, part
+from .program import Context, Function, Program
+from .route import Route, Saved
 
 # Each activation's name in the kernels.
 _FUNCTIONS = {"silu": "Silu", "gelu": "Gelu", "gelu_tanh": "GeluTanh"}
-_MPS_HAS_GROUPED_PRODUCTS = torch._C._dispatch_has_kernel_for_dispatch_key(
-    "aten::_grouped_mm", "MPS"
-)
 
 
-def _gated(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
+def gated(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     if activation == "silu":
         return silu_mul(gate, up, out=out)
     return gelu_mul(gate, up, "none" if activation == "gelu" else "tanh", out=out)
 
 
 class _Down(torch.autograd.Function):
-    """The gated activation and down_proj. The activation is not kept, but computed again."""
+    """The gated activation and the last projection. The activation is computed again, not kept."""
 
     @staticmethod
     def forward(
-        ctx: Context, gate: Tensor, up: Tensor, weight: Tensor, activation: Activation
+        ctx: Saved, gate: Tensor, up: Tensor, weight: Tensor, activation: Activation
     ) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
         ctx.activation = activation
-        return product(_gated(gate, up, activation), weight)
+        return product(gated(gate, up, activation), weight)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         for_gate, for_up, _, _ = ctx.needs_input_grad
         rows = grad.reshape(-1, weight.shape[0])
-        d_weight = rows.T @ _gated(gate, up, ctx.activation).view(len(rows), -1).to(rows.dtype)
+        d_weight = rows.T @ gated(gate, up, ctx.activation).view(len(rows), -1).to(rows.dtype)
         if not (for_gate or for_up):
             return None, None, d_weight, None
         d_hidden = (rows @ weight.to(rows.dtype)).view(gate.shape).to(gate.dtype)
         function = _FUNCTIONS[ctx.activation]
         d_gate, _ = ops().gated_backward(d_hidden, gate, up, function, for_gate, False)
         # In place, since a checkpointed model's memory peaks here.
-        d_up = _gated(gate, d_hidden, ctx.activation, out=d_hidden) if for_up else None
+        d_up = gated(gate, d_hidden, ctx.activation, out=d_hidden) if for_up else None
         return d_gate, d_up, d_weight, None
 
 
-def _grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Each run of rows times its own expert's matrix."""
-    if rows.is_mps and not _MPS_HAS_GROUPED_PRODUCTS:
-        # Torch would call `mm` for an expert without tokens too, which has left results unwritten.
-        return torch.ops.transformers.grouped_mm_fallback(
-            rows.to(matrices.dtype), matrices.mT, ends
-        )
-    return moe._grouped_linear(rows, matrices, ends)
+def _are_plain(*values: object) -> bool:
+    return all(type(x) is Tensor and x.dtype in FLOATS for x in values)  # type: ignore[attr-defined]
 
 
-def _trained_down_weight(module: nn.Module) -> Tensor | None:
+def _activated(
+    module: nn.Module, context: Context, how: Applied, gate: Tensor, up: Tensor
+) -> tuple[Tensor] | None:
     try:
-        weight = matrix(module, "down_proj")
+        return (gated(gate, up, read.activation(module, how)),) if _are_plain(gate, up) else None
     except Refusal:
         return None
-    return weight if weight.requires_grad else None
 
 
-class MLPRoute(Route[Activation]):
+def _down(
+    module: nn.Module, context: Context, how: Applied, name: str, gate: Tensor, up: Tensor
+) -> tuple[Tensor] | None:
+    # torch.compile chooses for itself what to save for backward, so `_Down` is for eager.
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not _are_plain(gate, up):
+        return None
+    try:
+        weight, activation = matrix(module, name), read.activation(module, how)
+    except Refusal:
+        return None
+    suits = weight.requires_grad and (gate.shape, gate.dtype) == (up.shape, up.dtype) and up.numel()
+    return (_Down.apply(gate, up, weight, activation),) if suits else None
+
+
+def _with_shared(
+    module: nn.Module, context: Context, gate: Tensor, shared: Tensor, routed: Tensor
+) -> tuple[Tensor] | None:
+    suits = _are_plain(gate, shared, routed) and shared.shape == routed.shape
+    is_scalar = suits and gate.shape == (*shared.shape[:-1], 1)
+    return (sigmoid_scalar_fma(gate, shared, routed),) if is_scalar else None
+
+
+def _compiled(graph: Graph) -> tuple[Function, tuple[Applied, ...]]:
+    program, applied = Program(graph), []
+    for node in graph.having("mul"):
+        found, user = read.gated(node), graph.only_user(node)
+        if found and program.shorten([node], _activated, *found[1:]):
+            applied.append(found.activation)
+            if user and child_input(user, "linear"):
+                program.shorten([user], _down, found.activation, user.name, found.gate, found.up)
+    for node in graph.having("add"):
+        for routed, weighted in either_way(node, "add"):
+            for sigmoid, shared in either_way(weighted, "mul"):
+                if gate := arguments(sigmoid, "sigmoid", "input"):
+                    program.shorten([node], _with_shared, gate[0], shared, routed)
+    if not program.has_shortcuts:
+        raise Refusal("its forward has no gate")
+    return program.function(), tuple(applied)
+
+
+class FeedForwardRoute(Route[Function]):
     fuses = "gated activation"
-    specimen = specimens.MLP()
+    specimen = specimens.FeedForward()
 
-    def read(self, module: nn.Module, code: Code) -> Activation:
-        return read.activation(module)
+    def read(self, module: nn.Module, code: Code) -> Function:
+        return self._function(module, code, 3)
 
-    def run(self, module: nn.Module, block: Activation, x: Tensor, given: Arguments) -> Tensor:
-        gate, up = project(module, "gate_proj", x), project(module, "up_proj", x)
-        # torch.compile chooses for itself what to save for backward, so `_Down` is for eager.
-        training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        weight = _trained_down_weight(module) if training else None
-        if weight is None or (gate.shape, gate.dtype) != (up.shape, up.dtype) or x.numel() == 0:
-            hidden = _gated(gate, up, block)
-            del gate, up  # before the next product allocates
-            return project(module, "down_proj", hidden)
-        return _Down.apply(gate, up, weight, block)
+    def read_call(self, module: nn.Module, code: Code, x: Tensor, given: Arguments) -> Function:
+        return self._function(module, code, x.dim())
 
+    def _function(self, module: nn.Module, code: Code, rank: int) -> Function:
+        function, applied = read_graph(module, _compiled, one_input(code, rank))
+        for how in applied:
+            read.activation(module, how)  # for its refusal
+        return function
 
-class ExpertsRoute(Route[Experts]):
-    fuses = "gated activation and expert combine"
-    when = "calls for which transformers would use grouped products"
-    specimen = specimens.Experts()
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        read_graph(module, _compiled, one_input(code))
 
-    def read(self, module: nn.Module, code: Code) -> Experts:
-        chosen = cast(read.ExpertsModule, module).config._experts_implementation
-        if chosen not in ("auto", "grouped_mm"):
-            raise Refusal(f"the model's experts_implementation is {chosen}")
-        # Before transformers 5.27 expert parallelism shows only as hooks.
-        if module._forward_pre_hooks:
-            raise Refusal("it has a hook")
-        return read.experts(module, "it")
-
-    def suits(self, module: nn.Module, block: Experts, x: Tensor, given: Arguments) -> bool:
-        if len(given) != 2 or x.numel() == 0:
-            return False
-        return (
-            cast(read.ExpertsModule, module).config._experts_implementation == "grouped_mm"
-            or type(block.gate_up) is PackedWeight
-            or moe.get_best_experts_implementation(module, x, given["top_k_index"]) == "grouped_mm"
-        )
-
-    def matrices(self, block: Experts) -> dict[str, Tensor]:
-        return {"gate_up_proj": block.gate_up, "down_proj": block.down}
-
-    def run(self, module: nn.Module, block: Experts, x: Tensor, given: Arguments) -> Tensor:
-        chosen, weights = given["top_k_index"], given["top_k_weights"]
-        # On MPS, torch's sort of int64 has been wrong, and its `index_copy_` very slow.
-        ids, order = chosen.flatten().int().sort()
-        experts = torch.arange(block.gate_up.shape[0], device=x.device, dtype=torch.int32)
-        ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
-        y = _grouped(x[order // chosen.shape[1]], block.gate_up, ends)
-        gate, up = y.chunk(2, -1)
-        y = _gated(gate, up, block.activation)
-        del gate, up  # or the peak would be above the original's
-        y = _grouped(y, block.down, ends)
-        y = torch.empty_like(y).index_put_((order,), y)
-        return moe_combine(y.view(*chosen.shape, x.shape[1]), weights).to(x.dtype)
+    def run(self, module: nn.Module, block: Function, x: Tensor, given: Arguments) -> object:
+        return block(module, Context(project), {own_code(module, "it").parameters[0]: x})
 
 
-class SharedExpertRoute(Route[nn.Module]):
+class SharedExpertRoute(FeedForwardRoute):
     fuses = "shared expert's gate"
-    specimen = specimens.Specimen()
-
-    def read(self, module: nn.Module, code: Code) -> nn.Module:
-        """All of its parts are called, so there is nothing to read."""
-        return module
-
-    def run(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> Tensor:
-        rows = x.view(-1, x.shape[-1])
-        shared = part(module, "shared_expert")(rows)
-        _, weights, ids = part(module, "gate")(rows)
-        routed = part(module, "experts")(rows, ids, weights)
-        gate = part(module, "shared_expert_gate")(rows)
-        return sigmoid_scalar_fma(gate, shared, routed).view(x.shape)

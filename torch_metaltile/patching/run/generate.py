@@ -1,6 +1,7 @@
 """Sends `generate` to the replayed loop, or else to transformers' own, and notes why."""
 
 import contextlib
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -19,20 +20,23 @@ from ...ops import DEVICES, FLOATS
 from ...replay import NotRecordable, Substitutes
 from ..admit.ledger import Ledger
 from ..read import frozen
-from ..read.architectures import architecture_of
 from ..read.blocks import Refusal
 from ..read.code import stock_class
 from ..read.kept import may_change
 from ..read.outside import Outside
 from . import substitutes
+from .known import is_known
 from .route import Patch
 
 
 class _Knowledge:
     def __init__(self, model: PreTrainedModel, ledger: Ledger) -> None:
-        self.is_known = architecture_of(stock_class(type(model))) is not None
         self.has_callbacks = may_change()
-        self._ledger = ledger
+        self._model, self._ledger = model, ledger
+
+    @functools.cached_property
+    def is_known(self) -> bool:
+        return is_known(self._model)
 
     def audit(self, model: PreTrainedModel) -> Outside:
         try:

@@ -1,256 +1,374 @@
 """Runs a decoder layer on the fused ops."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from ...ops import FLOATS
 from ..admit import specimens
 from ..admit.draw import Draw
-from ..admit.ledger import Ledger
 from ..admit.setting import Setting, setting_of
 from ..admit.specimens import Arguments
 from ..admit.trial import Rivals
-from ..read import attention as read_attention
-from ..read import delta as read_delta
+from ..read import experts as read_experts
 from ..read import feed_forward as read_feed_forward
-from ..read.blocks import MLP, Attention, DeltaNet, Layer, Mixture, Refusal
-from ..read.code import Code
+from ..read import layer as read
+from ..read.blocks import MLP, Mixture, Norm, Refusal
+from ..read.code import Code, code_of
+from ..read.graph import Graph
 from ..read.kept import kept
-from ..read.leaves import child_norm, require_one_dtype
-from ..read.modules import has_experts, own_code, unexpected
-from . import decode, delta
-from .attention import is_usual_call
-from .decode import AttentionHalf, FeedForwardHalf
+from ..read.layer import Branch
+from ..read.leaves import projections, require_one_dtype
+from ..read.modules import bypass
+from ..read.norms import child_norm
+from ..read.readings import read_graph, signature_of, usual_signature
+from . import decode
+from .adapters import project
+from .decode import FeedForwardHalf, MixerHalf
+from .mixers import mixer_route
 from .norms import added_and_normalised
-from .route import WHEN_DECODING, Patch, Route, decode_setting, part
+from .program import Context, Function, Program
+from .route import WHEN_DECODING, Patch, Route, decode_setting
+
+Half = TypeVar("Half", MixerHalf, FeedForwardHalf)
 
 
-def _read(module: nn.Module, code: Code) -> Layer:
-    if code.architecture is None:
-        raise unexpected(module, "it")
-    sandwich = "post_feedforward_layernorm" in code.names
-    return Layer(code.architecture, read_attention.cache_name(code), _second_norm(code), sandwich)
+class _Compiled(NamedTuple):
+    # For a call that the linear ops take, and for any other.
+    few: Function
+    many: Function
+    branches: tuple[Branch, ...]
+    # The children that may be the norm of a sum.
+    norms: tuple[str, ...]
 
 
-def _second_norm(code: Code) -> str:
-    name = "pre_feedforward_layernorm"
-    return name if name in code.names else "post_attention_layernorm"
+def _compiled(graph: Graph) -> _Compiled:
+    few, many, branches, norms = Program(graph), Program(graph), [], []
+    for found in read.branches(graph):
+        branch, rest = found.branch, (found.positional, found.keywords)
+        for program in (few, many) if branch.mixes and branch.indexed else ():
+            call = found.call.args[0] if found.call.args else found.call.kwargs["hidden_states"]
+            program.shorten([found.hidden], _without_weights, branch, call, *rest)
+        if few.shorten([found.result], _half, branch, found.x, found.residual, *rest):
+            branches.append(branch)
+    for total, call in read.sums_before_norms(graph):
+        for program in few, many:
+            is_in = program.shorten([total, call], _added, call.name, *total.operands)
+        norms += [call.name] * is_in
+    if not branches and not norms:
+        raise Refusal("its forward has no block with a norm before it or a residual add after it")
+    return _Compiled(few.function(), many.function(), tuple(branches), tuple(norms))
 
 
-def _run(
-    module: nn.Module,
-    layer: Layer,
-    x: Tensor,
-    given: Arguments,
-    first: AttentionHalf | None = None,
-    second: FeedForwardHalf | None = None,
-) -> Tensor:
-    """Each half, `first` and `second`, runs on the linear ops if given, or else on its modules."""
-    # What has yet to be added to `x`.
-    branch: Tensor | None = None
-    if first is None:
-        branch = _mix(module, layer, part(module, "input_layernorm")(x), given)
-    elif layer.sandwich:
-        branch = decode.attention(_self_attn(module), first, x, None, given)
-    else:
-        x = decode.attention(_self_attn(module), first, x, x, _for_mixer(module, layer, given))
-    if layer.sandwich:
-        branch = part(module, "post_attention_layernorm")(branch)
-
-    if second is None:
-        x, y = _add_and_normalise(module, layer, x, branch)
-        del branch  # before the feed-forward block allocates
-        y = part(module, "mlp")(y)
-        y = y[0] if isinstance(y, tuple) else y
-    else:
-        x = x if branch is None else x + branch
-        if not layer.sandwich:
-            return decode.feed_forward(second, x, x)
-        y = decode.feed_forward(second, x, None)
-    return x + (part(module, "post_feedforward_layernorm")(y) if layer.sandwich else y)
+def _stock(module: nn.Module) -> type:
+    return code_of(type(module)).stock
 
 
-def _self_attn(module: nn.Module) -> nn.Module:
-    return cast(nn.Module, module._modules.get("linear_attn") or module._modules["self_attn"])
+def _added(
+    layer: nn.Module, context: Context, name: str, a: Tensor, b: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    if type(a) is not Tensor or type(b) is not Tensor or a.shape != b.shape or a.dim() != 3:
+        return None
+    try:
+        norm = child_norm(layer, name)
+    except Refusal:
+        return None
+    assert context.ledger is not None
+    weight = a if norm.weight is None else norm.weight
+    setting = setting_of(a, weight.dtype).with_form(name)
+    admitted = weight.shape[-1] == a.shape[-1] and context.ledger.admits(
+        _LAYER, layer, _stock(layer), setting
+    )
+    return added_and_normalised(norm, a, b) if admitted and b.dtype in FLOATS else None
 
 
-def _for_mixer(module: nn.Module, layer: Layer, given: Arguments) -> Arguments:
-    if "linear_attn" in module._modules:
-        given.pop("position_embeddings")
-        given.pop("position_ids", None)
-        cache = given.pop(layer.cache_name, None)
-        given["cache" if layer.cache_name == "cache" else "cache_params"] = cache
+def _named(code: Code, positional: tuple[object, ...], keywords: Arguments) -> Arguments:
+    """The arguments after the first, by name."""
+    given = dict(zip(code.parameters[1:], positional, strict=False), **keywords)
+    if len(given) != len(positional) + len(keywords) or code.parameters[0] in given:
+        raise Refusal("its arguments do not fit")
     return given
 
 
-def _mix(module: nn.Module, layer: Layer, x: Tensor, given: Arguments) -> Tensor:
-    if "linear_attn" not in module._modules:
-        mask = given.pop("attention_mask", None)
-        return part(module, "self_attn")(hidden_states=x, attention_mask=mask, **given)[0]
-    return part(module, "linear_attn")(hidden_states=x, **_for_mixer(module, layer, given))
+def _without_weights(
+    layer: nn.Module,
+    context: Context,
+    branch: Branch,
+    x: Tensor,
+    positional: tuple[object, ...],
+    keywords: Arguments,
+) -> tuple[Tensor] | None:
+    """Eager attention whose weights the layer drops, so that it need not compute them."""
+    module = layer._modules.get(branch.block)
+    config = getattr(module, "config", None)
+    if getattr(config, "_attn_implementation", None) != "eager" or type(x) is not Tensor:
+        return None
+    try:
+        module, code = bypass(layer, branch.block, None)
+        route, given = mixer_route(module, code), _named(code, positional, keywords)
+        block = route.read_call(module, code, x, given)
+    except Refusal:
+        return None
+    assert context.ledger is not None
+    if not context.ledger.admits(route, module, code.stock, route.setting(block, x, given)):
+        return None
+    function = route.mixer(module, code, x, given).function
+    inner = Context(project, wants_weights=False)
+    return (function(module, inner, {code.parameters[0]: x, **given})[0],)
 
 
-def _add_and_normalise(
-    module: nn.Module, layer: Layer, x: Tensor, branch: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if branch is not None:
+def _half(
+    layer: nn.Module,
+    context: Context,
+    branch: Branch,
+    x: Tensor,
+    residual: Tensor | None,
+    positional: tuple[object, ...],
+    keywords: Arguments,
+) -> tuple[Tensor] | None:
+    if type(x) is not Tensor or x.dim() != 3:
+        return None
+    if residual is not None and (type(residual), residual.shape, residual.dtype) != (
+        Tensor,
+        x.shape,
+        x.dtype,
+    ):
+        return None
+    few = decode_setting(x, setting_of(x, x.dtype), layer.training)
+    route: _HalfRoute[Any] = _MIXER if branch.mixes else _FEED_FORWARD
+
+    def admitted() -> Any:
         try:
-            norm = child_norm(module, layer.second_norm, layer.architecture)
+            half = route.half(layer, branch, x, positional, keywords)
         except Refusal:
-            norm = None
-        if norm is not None and type(branch) is Tensor and branch.shape == x.shape:
-            return added_and_normalised(norm, x, branch)
-        x = x + branch
-    return x, part(module, layer.second_norm)(x)
+            return None
+        assert few is not None and context.ledger is not None
+        setting = route.setting_of(half, branch, few)
+        return (
+            half
+            if setting and context.ledger.admits(route, layer, _stock(layer), setting)
+            else None
+        )
+
+    # A mixer's reading depends on the call.
+    half = (
+        None
+        if few is None
+        else admitted()
+        if branch.mixes
+        else kept((layer, branch, few), admitted)
+    )
+    return None if half is None else (route.apply(half, x, residual, positional, keywords),)
 
 
-class AttentionHalfRoute(Route[AttentionHalf]):
-    fuses = "decode: norm, projections and residual of attention"
+class _HalfRoute(Route[Half]):
+    """One branch of a layer. Its specimen is such a branch alone, and not a whole layer."""
+
     when = WHEN_DECODING
-    specimen = specimens.Layer()
+    specimen = specimens.Half()
+    mixes: bool
 
-    def read(self, module: nn.Module, code: Code) -> AttentionHalf:
-        assert code.architecture is not None
-        block: Attention | DeltaNet
-        if "linear_attn" in module._modules:
-            block = read_delta.delta_net(module, "linear_attn", code.architecture)
-        else:
-            block = read_attention.attention(module, code.architecture)
-        norm = child_norm(module, "input_layernorm", code.architecture)
-        require_one_dtype(block.out.weight, norm.weight)
-        return AttentionHalf(norm, block)
+    def half(
+        self,
+        layer: nn.Module,
+        branch: Branch,
+        x: Tensor | None,
+        positional: tuple[object, ...],
+        keywords: Arguments,
+    ) -> Half:
+        """Without x, for the usual call. Raises `Refusal`."""
+        raise NotImplementedError
 
-    def matrices(self, block: AttentionHalf) -> dict[str, Tensor]:
-        if isinstance(net := block.attention, DeltaNet):
-            named = dict(zip(net.recurrence.inputs, net.inputs, strict=True))
-            return {**named, "out_proj": net.out.weight}
-        q, k, v, _, out = net
-        return {"q_proj": q.weight, "k_proj": k.weight, "v_proj": v.weight, "o_proj": out.weight}
+    def setting_of(self, half: Half, branch: Branch, few: Setting) -> Setting | None:
+        raise NotImplementedError
 
-    def run(self, module: nn.Module, block: AttentionHalf, x: Tensor, given: Arguments) -> Tensor:
-        return _run(module, _read(module, own_code(module, "it")), x, given, first=block)
+    def apply(
+        self,
+        half: Half,
+        x: Tensor,
+        residual: Tensor | None,
+        positional: tuple[object, ...],
+        keywords: Arguments,
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _branches(self, module: nn.Module, code: Code) -> list[Branch]:
+        branches = read_graph(module, _compiled, usual_signature(code)).branches
+        return [each for each in branches if each.mixes == self.mixes]
+
+    def read(self, module: nn.Module, code: Code) -> Half:
+        halves = [self.half(module, each, None, (), {}) for each in self._branches(module, code)]
+        if not halves:
+            raise Refusal("its forward does not have such a branch in one piece")
+        return halves[0]
+
+    def _norm(self, layer: nn.Module, branch: Branch, weight: Tensor) -> Norm | None:
+        for name in branch.dropouts:
+            dropout: Any = bypass(layer, name, nn.Dropout.__module__)[0]
+            if type(dropout) is not nn.Dropout or (dropout.training and dropout.p):
+                raise Refusal(f"{name} is at work")
+        norm = None if branch.norm is None else child_norm(layer, branch.norm)
+        if norm is not None and norm.weight is not None:
+            require_one_dtype(weight, norm.weight)
+        return norm
+
+    def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> Tensor:
+        branch = specimens.branch_of(module)
+        return self.apply(
+            self.half(module, branch, x, (), given), x, x if branch.adds else None, (), given
+        )
 
     def rivals(self, module: nn.Module, draw: Draw) -> Rivals:
-        code = own_code(module, "it")
-        layer, half = _read(module, code), self.read(module, code)
-        x, given = self.specimen.example(module, code, draw)
-        del given[layer.cache_name]
-        return Rivals(
-            lambda: decode.attention(
-                _self_attn(module), half, x, x, _for_mixer(module, layer, dict(given))
-            ),
-            lambda: x + _mix(module, layer, part(module, "input_layernorm")(x), dict(given)),
-        )
+        whole = specimens.real_branch(module, draw.setting)
+        x, given = self.specimen.example(whole, code_of(type(module)), draw)
+        given = {
+            name: None if name in specimens.CACHE_NAMES else each for name, each in given.items()
+        }
+        return Rivals(lambda: self.ours(whole, x, given), lambda: whole(x, **given))
+
+
+def _require_as_indexed(branch: Branch, returns_tuple: bool) -> None:
+    if branch.indexed not in (None, returns_tuple):
+        raise Refusal(f"it does not take from {branch.block} what that returns")
+
+
+class MixerHalfRoute(_HalfRoute[MixerHalf]):
+    fuses = "decode: norm, projections and residual of attention"
+    mixes = True
+
+    def half(
+        self,
+        layer: nn.Module,
+        branch: Branch,
+        x: Tensor | None,
+        positional: tuple[object, ...],
+        keywords: Arguments,
+    ) -> MixerHalf:
+        module, code = bypass(layer, branch.block, None)
+        mixer = mixer_route(module, code).mixer(module, code, x, _named(code, positional, keywords))
+        if mixer.projections is None:
+            raise Refusal(
+                f"in {branch.block}, not only projections read the input or give the result"
+            )
+        _require_as_indexed(branch, mixer.projections.in_tuple)
+        names = mixer.projections.inputs
+        *inputs, out = projections(module, *names, mixer.projections.out)
+        if len({each.bias is None for each in inputs}) > 1:
+            raise Refusal(f"only some of {', '.join(names)} have a bias")
+        norm, named = self._norm(layer, branch, out.weight), dict(zip(names, inputs, strict=True))
+        return MixerHalf(norm, module, mixer, code.parameters[0], named, out)
+
+    def setting_of(self, half: MixerHalf, branch: Branch, few: Setting) -> Setting | None:
+        assert half.mixer.projections is not None
+        matrices = {name: each.weight for name, each in half.inputs.items()}
+        matrices[half.mixer.projections.out] = half.out.weight
+        setting = few.with_formats(matrices).with_form(*half.mixer.form, tuple(branch))
+        return setting if half.out.weight.dtype == few.dtype else None
+
+    def apply(
+        self,
+        half: MixerHalf,
+        x: Tensor,
+        residual: Tensor | None,
+        positional: tuple[object, ...],
+        keywords: Arguments,
+    ) -> Tensor:
+        given = _named(code_of(type(half.module)), positional, keywords)
+        result = decode.mix(half, x, residual, given)
+        return result[0] if isinstance(result, tuple) else result
 
 
 def _matrices_of(mlp: MLP, path: str) -> dict[str, Tensor]:
-    return {"gate_proj": mlp.gate, "up_proj": mlp.up, f"{path}.down_proj": mlp.down.weight}
+    both = zip(mlp.names, (*mlp.inputs, mlp.down.weight), strict=True)
+    return {f"{path}.{name}": weight for name, weight in both}
 
 
-class FeedForwardHalfRoute(Route[FeedForwardHalf]):
+class FeedForwardHalfRoute(_HalfRoute[FeedForwardHalf]):
     fuses = "decode: norm, feed-forward block and residual"
-    when = WHEN_DECODING
-    specimen = specimens.Layer()
+    mixes = False
 
-    def read(self, module: nn.Module, code: Code) -> FeedForwardHalf:
-        assert code.architecture is not None
-        block: MLP | Mixture
-        if has_experts(module):
-            block = read_feed_forward.mixture(module, code.architecture)
-            weight = block.router
-        else:
-            block = read_feed_forward.mlp(module, "mlp", code.architecture)
-            weight = block.gate
-        norm = child_norm(module, _second_norm(code), code.architecture)
-        require_one_dtype(weight, norm.weight)
-        return FeedForwardHalf(norm, block)
+    def half(
+        self,
+        layer: nn.Module,
+        branch: Branch,
+        x: Tensor | None,
+        positional: tuple[object, ...],
+        keywords: Arguments,
+    ) -> FeedForwardHalf:
+        if specimens.has_experts(layer._modules.get(branch.block)):
+            mixture = read_experts.mixture(layer, branch.block)
+            _require_as_indexed(branch, mixture.returns_tuple)
+            return FeedForwardHalf(self._norm(layer, branch, mixture.experts.gate_up), mixture)
+        mlp = read_feed_forward.mlp(layer, branch.block)
+        _require_as_indexed(branch, False)
+        return FeedForwardHalf(self._norm(layer, branch, mlp.down.weight), mlp)
 
-    def matrices(self, block: FeedForwardHalf) -> dict[str, Tensor]:
+    def setting_of(self, half: FeedForwardHalf, branch: Branch, few: Setting) -> Setting | None:
         """A specimen's router stays dense, so that no rounding changes its choice."""
-        inner = block.block
-        if isinstance(inner, MLP):
-            return _matrices_of(inner, "mlp")
-        found = {"gate_up_proj": inner.experts.gate_up, "experts.down_proj": inner.experts.down}
-        if inner.shared is not None:
-            found.update(_matrices_of(inner.shared.mlp, "shared_expert"))
-        return found
+        block = half.block
+        if isinstance(block, Mixture):
+            from .experts import matrices_of  # it imports transformers, as the experts' class has
 
-    def run(self, module: nn.Module, block: FeedForwardHalf, x: Tensor, given: Arguments) -> Tensor:
-        return _run(module, _read(module, own_code(module, "it")), x, given, second=block)
-
-    def rivals(self, module: nn.Module, draw: Draw) -> Rivals | None:
-        code = own_code(module, "it")
-        half = self.read(module, code)
-        x = draw.hidden(len(half.norm.weight))
-        return Rivals(
-            lambda: decode.feed_forward(half, x, x),
-            lambda: x + part(module, "mlp")(part(module, _second_norm(code))(x)),
-        )
-
-
-_FIRST_HALF, _SECOND_HALF = AttentionHalfRoute(), FeedForwardHalfRoute()
-
-
-class _Plan(NamedTuple):
-    layer: Layer
-    first: AttentionHalf | None
-    second: FeedForwardHalf | None
-
-
-class LayerRoute(Route[Layer]):
-    fuses = "residual add and norm"
-    specimen = specimens.Layer()
-
-    def read(self, module: nn.Module, code: Code) -> Layer:
-        return _read(module, code)
-
-    def run(self, module: nn.Module, block: Layer, x: Tensor, given: Arguments) -> Tensor:
-        return _run(module, block, x, given)
-
-    def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> Tensor | None:
-        x = given.pop("hidden_states", None)
-        if type(x) is not Tensor:
-            return None
-        setting = setting_of(x, x.dtype)
-        few = decode_setting(module, x, setting)
-        if few is not None and few.tokens:
-            plan = kept((module, few), lambda: self._plan(patch.ledger, module, code, setting, few))
+            weight, matrices = block.experts.gate_up, matrices_of(block.experts)
+            if block.shared is not None:
+                matrices.update(_matrices_of(block.shared.mlp, block.shared.name))
         else:
-            plan = self._plan(patch.ledger, module, code, setting, few)
-        if plan is None or not is_usual_call(plan.layer.cache_name, x, given):
+            weight, matrices = block.down.weight, _matrices_of(block, "block")
+        # Each token reads its experts anew, which pays only for a few.
+        suits = weight.dtype == few.dtype and (few.tokens or isinstance(block, MLP))
+        return few.with_formats(matrices).with_form(tuple(branch)) if suits else None
+
+    def apply(
+        self,
+        half: FeedForwardHalf,
+        x: Tensor,
+        residual: Tensor | None,
+        positional: tuple[object, ...],
+        keywords: Arguments,
+    ) -> Tensor:
+        return decode.feed_forward(half, x, residual)
+
+
+class LayerRoute(Route[Norm]):
+    fuses = "residual add and norm"
+    specimen = specimens.Added()
+
+    def concerns(self, module: nn.Module | None) -> bool:
+        try:
+            return module is None or bool(self._compiled(module).norms)
+        except Refusal:
+            return True
+
+    def _compiled(self, module: nn.Module) -> _Compiled:
+        return read_graph(module, _compiled, usual_signature(code_of(type(module))))
+
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        self._compiled(module)
+
+    def read(self, module: nn.Module, code: Code) -> Norm:
+        refusals = []
+        for name in self._compiled(module).norms:
+            try:
+                return child_norm(module, name)
+            except Refusal as refusal:
+                refusals.append(refusal)
+        raise refusals[0] if refusals else Refusal("its forward has no norm of a sum")
+
+    def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object:
+        return added_and_normalised(child_norm(module, "norm"), x, given["branch"])
+
+    def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
+        """The layer's program needs no trial: each of its shortcuts has one."""
+        x = given.pop(code.parameters[0], None)
+        if type(x) is not Tensor or x.dim() != 3:
             return None
-        first = plan.first
-        if first is not None and isinstance(first.attention, DeltaNet):
-            recurrence = first.attention.recurrence._replace(cache_name=plan.layer.cache_name)
-            first = first if delta.is_usual_call(recurrence, x, given) else None
-        return _run(module, plan.layer, x, given, first, plan.second)
-
-    def _plan(
-        self, ledger: Ledger, module: nn.Module, code: Code, setting: Setting, few: Setting | None
-    ) -> _Plan | None:
-        layer = self.try_read(module, code)
-        if layer is None or not ledger.admits(self, module, code.stock, setting):
+        try:
+            programs = read_graph(module, _compiled, signature_of(x, code, given))
+        except Refusal:
             return None
-        if few is None:
-            return _Plan(layer, None, None)
-        first, second = _FIRST_HALF.try_read(module, code), _SECOND_HALF.try_read(module, code)
-        if first is not None and not (
-            first.norm.weight.dtype == few.dtype
-            and ledger.admits(
-                _FIRST_HALF, module, code.stock, few.with_formats(_FIRST_HALF.matrices(first))
-            )
-        ):
-            first = None
-        if second is not None and not (
-            second.norm.weight.dtype == few.dtype
-            # Each token reads its experts anew, which pays only for a few.
-            and (few.tokens or isinstance(second.block, MLP))
-            and ledger.admits(
-                _SECOND_HALF, module, code.stock, few.with_formats(_SECOND_HALF.matrices(second))
-            )
-        ):
-            second = None
-        return _Plan(layer, first, second)
+        is_few = decode_setting(x, setting_of(x, x.dtype), module.training) is not None
+        function = programs.few if is_few else programs.many
+        return function(module, Context(project, patch.ledger), {code.parameters[0]: x, **given})
 
 
-ROUTES = (LayerRoute(), _FIRST_HALF, _SECOND_HALF)
+_LAYER, _MIXER, _FEED_FORWARD = ROUTES = LayerRoute(), MixerHalfRoute(), FeedForwardHalfRoute()

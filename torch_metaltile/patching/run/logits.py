@@ -1,8 +1,9 @@
 """Logits that are computed when they are first read, since the fused loss does not need them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...nn import PackedWeight
 from ...ops import product
-from .route import Context
+from .route import Saved
 
 aten = torch.ops.aten
 
@@ -36,25 +37,56 @@ def fingerprint(rows: Tensor) -> Tensor:
     return torch.stack((bits.sum(-1, dtype=integer), bits[:, 0]))
 
 
+# What is done to the product: a conversion to a dtype, or one of `_ARITHMETIC` with any number.
+Step = torch.dtype | tuple[Any, ...]
+# By these a model caps or scales its logits.
+_ARITHMETIC = (aten.mul.Tensor, aten.div.Tensor, aten.tanh.default)
+
+
 class Recipe(NamedTuple):
-    """`hidden @ weight.T` in the first of the dtypes, and then converted to each of the others."""
+    """`hidden @ weight.T + bias` in the dtype that is the first step, and then the other steps."""
 
     hidden: Tensor
     weight: Tensor
-    dtypes: tuple[torch.dtype, ...]
+    bias: Tensor | None
+    steps: tuple[Step, ...]
     # Of the weight, when the loss was taken.
     fingerprint: Tensor
 
-    def then(self, dtype: torch.dtype) -> "Recipe":
-        return Recipe(self.hidden, self.weight, (*self.dtypes, dtype), self.fingerprint)
+    @property
+    def dtype(self) -> torch.dtype:
+        return [step for step in self.steps if isinstance(step, torch.dtype)][-1]
+
+    def then(self, step: Step) -> "Recipe":
+        return Recipe(self.hidden, self.weight, self.bias, (*self.steps, step), self.fingerprint)
 
     def logits(self) -> Tensor:
-        first = self.dtypes[0]
+        first: Any = self.steps[0]
         with torch.autocast(self.hidden.device.type, enabled=False):
-            logits = product(self.hidden.to(first), self.weight.to(first))
-        for dtype in self.dtypes[1:]:
-            logits = logits.to(dtype)
+            bias = None if self.bias is None else self.bias.to(first)
+            logits = product(self.hidden.to(first), self.weight.to(first), bias)
+            for step in self.steps[1:]:
+                logits = (
+                    logits.to(step) if isinstance(step, torch.dtype) else step[0](logits, *step[1:])
+                )
         return logits
+
+    def as_capped(self) -> tuple[float, float | None] | None:
+        """`(scale, cap)`, if the logits are `cap * tanh(scale * product / cap)` or have no tanh."""
+        factors = [1.0]
+        for step in self.steps[1:]:
+            if isinstance(step, torch.dtype):
+                if step not in (torch.float32, self.steps[0]):
+                    return None
+            elif step[0] is aten.tanh.default:
+                factors.append(1.0)
+            elif step[1] == 0 or not math.isfinite(step[1]):
+                return None
+            else:
+                factors[-1] *= step[1] if step[0] is aten.mul.Tensor else 1 / step[1]
+        if len(factors) > 2 or factors[-1] < 0:
+            return None
+        return math.prod(factors), factors[1] if len(factors) == 2 else None
 
 
 @dataclass
@@ -71,7 +103,7 @@ class Logits(Tensor):
     """To autograd and to wrappers such as DDP, an ordinary result of the head.
 
     It has no values until an op needs them. A conversion or a clone, which accelerate and DDP make
-    of every output, needs none.
+    of every output, needs none; nor does a soft cap or a scale.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -79,14 +111,21 @@ class Logits(Tensor):
     _recipe: Recipe
     _hidden_version: int
     _computed: Tensor | None
+    # Whether autograd is about to detach them, for the backward of the tanh that gave them.
+    _awaits_saving = False
 
     def __new__(cls, recipe: Recipe, hidden_version: int) -> "Logits":
         shape = (*recipe.hidden.shape[:-1], recipe.weight.shape[0])
         device = recipe.hidden.device
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtypes[-1], device=device)
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device=device)
         self._recipe, self._hidden_version, self._computed = recipe, hidden_version, None
         self.tap = Tap()
         return self
+
+    @property
+    def unread(self) -> Recipe | None:
+        """None once they have values, which may since have been changed."""
+        return self._recipe if self._computed is None else None
 
     def computed(self) -> Tensor:
         if self._computed is None:
@@ -96,7 +135,7 @@ class Logits(Tensor):
         return self._computed
 
     def _require_unchanged(self) -> None:
-        hidden, weight, _, expected = self._recipe
+        hidden, weight, _, _, expected = self._recipe
         if weight.untyped_storage().nbytes() == 0:
             raise Unavailable("the head's weight has been resharded since the forward call")
         if not torch.equal(fingerprint(weight), expected):
@@ -118,6 +157,16 @@ class Logits(Tensor):
             if kwargs.get("device", logits.device) == logits.device and logits.dim() < 4:
                 recipe = logits._recipe.then(kwargs.get("dtype") or logits.dtype)
                 return Logits(recipe, logits._hidden_version)
+        is_by_number = all(type(each) in (int, float) for each in args[1:]) and not kwargs
+        if func in _ARITHMETIC and is_by_number and args[0]._computed is None:
+            result = Logits(args[0]._recipe.then((func, *args[1:])), args[0]._hidden_version)
+            result._awaits_saving = func is aten.tanh.default and args[0].requires_grad
+            return result
+        if func is aten.detach.default and args[0]._awaits_saving:
+            # The saved ones are detached again when they are unpacked.
+            saved, args[0]._awaits_saving = Logits(args[0]._recipe, args[0]._hidden_version), False
+            saved._awaits_saving = True
+            return saved
         if torch.Tag.inplace_view in func.tags:
             raise Unavailable(f"{func} cannot change their shape in place")
         args, kwargs = tree_map_only(Logits, Logits.computed, (args, kwargs))
@@ -167,28 +216,34 @@ for _name in (
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, hidden: Tensor, weight: Tensor, recipe: Recipe) -> Logits:
+    def forward(
+        ctx: Saved, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe
+    ) -> Logits:
         ctx.save_for_backward(hidden, weight)
         # Mostly no gradient comes, and zeros in its place would be as large as the logits.
         ctx.set_materialize_grads(False)
-        detached = recipe._replace(hidden=hidden.detach(), weight=weight.detach())
+        # The bias is small, so a copy keeps it from changing.
+        bias = None if bias is None else bias.detach().clone()
+        detached = recipe._replace(hidden=hidden.detach(), weight=weight.detach(), bias=bias)
         return Logits(detached, _version(hidden))
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return None, None, None
+            return None, None, None, None
         hidden, weight = ctx.saved_tensors
-        for_hidden, for_weight, _ = ctx.needs_input_grad
+        for_hidden, for_weight, for_bias, _ = ctx.needs_input_grad
         rows = grad.reshape(-1, weight.shape[0])
         d_hidden = (rows @ weight.to(grad.dtype)).view(hidden.shape) if for_hidden else None
         inputs = hidden.reshape(-1, weight.shape[1])
-        return d_hidden, rows.T @ inputs.to(grad.dtype) if for_weight else None, None
+        d_weight = rows.T @ inputs.to(grad.dtype) if for_weight else None
+        return d_hidden, d_weight, rows.sum(0) if for_bias else None, None
 
 
 def deferred(recipe: Recipe) -> Logits:
-    """In the first of the recipe's dtypes."""
-    return _Head.apply(recipe.hidden, recipe.weight, recipe._replace(dtypes=recipe.dtypes[:1]))
+    """After the first of the recipe's steps."""
+    first = recipe._replace(steps=recipe.steps[:1])
+    return _Head.apply(recipe.hidden, recipe.weight, recipe.bias, first)
 
 
 class _Fork(torch.autograd.Function):
@@ -196,21 +251,21 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, loss: Tensor, logits: Logits, loss_of: Callable[[Tensor], Tensor]
+        ctx: Saved, loss: Tensor, logits: Logits, loss_of: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        hidden, weight, ctx.dtypes, ctx.fingerprint = logits._recipe
+        hidden, weight, *ctx.rest = logits._recipe
         ctx.save_for_backward(hidden, weight)
         ctx.tap, ctx.loss_of = logits.tap, loss_of
         return loss.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Saved, grad: Tensor) -> tuple[Tensor | None, ...]:
         # `autograd.grad(loss, logits)` leaves the fused way out.
         if not ctx.tap.wanted and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
             return grad, None, None
         hidden, weight = ctx.saved_tensors
-        logits = Recipe(hidden, weight, ctx.dtypes, ctx.fingerprint).logits().requires_grad_()
+        logits = Recipe(hidden, weight, *ctx.rest).logits().requires_grad_()
         with torch.enable_grad():
             return None, *torch.autograd.grad(ctx.loss_of(logits), logits, grad), None
 

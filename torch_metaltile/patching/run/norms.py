@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from ...nn import torch_rms_norm
+from ...nn import layer_norm_is_faster, torch_layer_norm, torch_rms_norm
 from ...ops.gate import silu_mul
 from ...ops.norm import add_rms_norm, rms_norm
 from ..admit import specimens
 from ..admit.specimens import Arguments
-from ..read import leaves
+from ..read import norms as read
 from ..read.blocks import Norm
 from ..read.code import Code
 from ..read.modules import parameter
@@ -16,7 +16,7 @@ from .route import Route
 
 
 def _result_dtype(norm: Norm, dtype: torch.dtype) -> torch.dtype:
-    if norm.weight.dtype == dtype or norm.rounding != "llama":
+    if norm.weight is None or norm.weight.dtype == dtype or norm.rounding != "llama":
         return dtype
     return torch.promote_types(dtype, norm.weight.dtype)
 
@@ -39,13 +39,23 @@ class NormRoute(Route[Norm]):
     specimen = specimens.Norm()
 
     def read(self, module: nn.Module, code: Code) -> Norm:
-        return leaves.norm(module, code, "it")
+        return read.norm(module, code, "it")
+
+    def read_call(self, module: nn.Module, code: Code, x: Tensor, given: Arguments) -> Norm:
+        return read.norm(module, code, "it", x.dim())
+
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        read.form_of(module, code)
 
     def suits(self, module: nn.Module, block: Norm, x: Tensor, given: Arguments) -> bool:
-        return not given and x.shape[-1:] == block.weight.shape
+        return (
+            not given
+            and x.dim() > 0
+            and (block.weight is None or x.shape[-1:] == block.weight.shape)
+        )
 
     def weight_dtype(self, block: Norm, x: Tensor) -> torch.dtype:
-        return block.weight.dtype
+        return x.dtype if block.weight is None else block.weight.dtype
 
     def run(self, module: nn.Module, block: Norm, x: Tensor, given: Arguments) -> Tensor:
         return normalised(block, x)
@@ -55,10 +65,16 @@ class GatedNormRoute(NormRoute):
     fuses = "norm and gate"
 
     def read(self, module: nn.Module, code: Code) -> Norm:
-        return leaves.gated_norm(module, "it")
+        return read.gated_norm(module, "it")
+
+    def read_call(self, module: nn.Module, code: Code, x: Tensor, given: Arguments) -> Norm:
+        return self.read(module, code)
+
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        """Its architecture has told."""
 
     def suits(self, module: nn.Module, block: Norm, x: Tensor, given: Arguments) -> bool:
-        return type(given.get("gate")) is Tensor and x.shape[-1:] == block.weight.shape
+        return type(given.get("gate")) is Tensor and super().suits(module, block, x, {})
 
     def run(self, module: nn.Module, block: Norm, x: Tensor, given: Arguments) -> Tensor:
         return silu_mul(given["gate"], normalised(block, x)).to(x.dtype)
@@ -82,3 +98,25 @@ class TorchNormRoute(Route[nn.RMSNorm]):
 
     def run(self, module: nn.Module, block: nn.RMSNorm, x: Tensor, given: Arguments) -> Tensor:
         return torch_rms_norm(block, x)
+
+
+class TorchLayerNormRoute(Route[nn.LayerNorm]):
+    fuses = "norm"
+    when = "calls for which ours is the faster"
+    specimen = specimens.TorchNorm()
+
+    def read(self, module: nn.Module, code: Code) -> nn.LayerNorm:
+        assert isinstance(module, nn.LayerNorm)
+        for name in "weight", "bias":
+            if getattr(module, name) is not None:
+                parameter(module, "it", name)
+        return module
+
+    def suits(self, module: nn.Module, block: nn.LayerNorm, x: Tensor, given: Arguments) -> bool:
+        return not given and not x.is_nested and layer_norm_is_faster(block, x)
+
+    def weight_dtype(self, block: nn.LayerNorm, x: Tensor) -> torch.dtype:
+        return x.dtype if block.weight is None else block.weight.dtype
+
+    def run(self, module: nn.Module, block: nn.LayerNorm, x: Tensor, given: Arguments) -> Tensor:
+        return torch_layer_norm(block, x)

@@ -16,6 +16,9 @@ from ..admit.specimens import Arguments, Specimen
 from ..read.code import Code
 from .route import Patch, Route
 
+# About the fewest tokens for which a run of sequences is worth its states.
+_LEAST_RUN = 128
+
 
 def _text_positions(positions: Tensor | None) -> Tensor | None:
     """Multimodal positions are `[3, B, T]`, or `[4, B, T]` with those of the text in front."""
@@ -28,20 +31,39 @@ def _marked_starts(given: Arguments, rows: Tensor) -> Tensor | None:
     """True at each sequence's first token, by `cu_seq_lens_q` or `seq_idx`."""
     (B, T), ends, ids = rows.shape[:2], given.get("cu_seq_lens_q"), given.get("seq_idx")
     if ends is not None:
+        if not is_compiling():
+            cuts = ends.tolist()
+            if (
+                cuts != sorted(cuts)
+                or not {*range(0, B * T + 1, T)} <= {*cuts}
+                or cuts[0]
+                or cuts[-1] != B * T
+            ):
+                raise ValueError(
+                    f"cu_seq_lens_q must rise from 0 to {B * T}, by way of each row's end"
+                )
         tokens = torch.arange(B * T, device=rows.device, dtype=ends.dtype)
         ids = torch.searchsorted(ends.to(rows.device), tokens, right=True).view(B, T)
     return None if ids is None else F.pad(ids.diff() != 0, (1, 0), value=True).expand(B, T)
 
 
-def _starts_by_position(given: Arguments, rows: Tensor) -> Tensor | None:
-    """As for transformers' attention: where a position does not follow the last, with no mask."""
+def _wants_cache(model: Any, given: Arguments) -> bool:
+    """As the model will decide."""
+    asked = model.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    return bool(asked) and not (model.training and model.gradient_checkpointing)
+
+
+def _starts_by_position(model: nn.Module, given: Arguments, rows: Tensor) -> Tensor | None:
+    """Without a cache, as for transformers' attention: at each break in the positions."""
     positions = _text_positions(given.get("position_ids"))
     if positions is None or any(given.get(n) is not None for n in ("attention_mask", *CACHE_NAMES)):
         return None
-    # A compiled call cannot look, and so takes a call that may want a cache to be unpacked.
-    if given.get("use_cache") or (is_compiling() and given.get("use_cache") is None):
+    wants_cache = _wants_cache(model, given)
+    # A compiled call cannot look at the positions, and so takes one with a cache to be unpacked.
+    if wants_cache and (given.get("use_cache") or is_compiling()):
         return None
-    breaks = positions.diff() != 1
+    # With a cache that was not asked for, a gap is still within one sequence, as it is for stock.
+    breaks = positions.diff() <= 0 if wants_cache else positions.diff() != 1
     if not is_compiling() and not breaks.any():
         return None
     return F.pad(breaks, (1, 0), value=True).expand(rows.shape[:2])
@@ -64,6 +86,9 @@ class PackingRoute(Route[nn.Module]):
         """The original runs, with more arguments, so there is nothing to read or to try."""
         return module
 
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        """Its architecture has told."""
+
     def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
         rows = given.get("inputs_embeds" if given.get("input_ids") is None else "input_ids")
         if rows is None or rows.shape[1] < 2:
@@ -71,7 +96,7 @@ class PackingRoute(Route[nn.Module]):
         starts = _marked_starts(given, rows)
         if starts is not None:
             _require_plain(given)
-        elif (starts := _starts_by_position(given, rows)) is None:
+        elif (starts := _starts_by_position(module, given, rows)) is None:
             return None
 
         (B, T), positions = starts.shape, given.get("position_ids")
@@ -83,9 +108,12 @@ class PackingRoute(Route[nn.Module]):
         else:
             axes = positions[-3:] if positions.dim() == 3 else positions
             given["position_ids"] = torch.cat((within[None], axes.expand(3, B, T)))
-        # Sequences of known lengths run side by side. A compiled call has to go without.
+        # Runs of sequences go side by side, each with states of its own. A compiled call has one.
+        given.pop("cu_seq_lens_q", None)
         if not is_compiling():
             firsts = starts.flatten().nonzero()[:, 0].int()
-            given.setdefault("cu_seq_lens_q", F.pad(firsts, (0, 1), value=B * T))
+            is_far = F.pad((firsts // _LEAST_RUN).diff() != 0, (1, 0), value=True)
+            given["cu_seq_lens_q"] = F.pad(firsts[is_far | (firsts % T == 0)], (0, 1), value=B * T)
+            given.pop("cu_seq_lens_k", None)  # so that flash attention goes by the positions
         given.update(seq_idx=ids, attention_mask=None, use_cache=False)
         return cast(Any, code.stock).forward(module, **given)

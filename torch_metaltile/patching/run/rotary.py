@@ -10,6 +10,7 @@ from ..admit import specimens
 from ..admit.specimens import Arguments
 from ..read.blocks import Refusal
 from ..read.code import Code
+from ..read.copies import rotary_tables
 from .route import Route
 
 
@@ -19,6 +20,8 @@ class RotaryRoute(Route[nn.Module]):
     specimen = specimens.Rotary()
 
     def read(self, module: nn.Module, code: Code) -> nn.Module:
+        if rotary_tables(type(module)) is None:
+            raise Refusal("its forward is not known")
         kinds = str(module.rope_type)
         if "dynamic" in kinds or "longrope" in kinds:
             raise Refusal("its frequencies depend on the length of the text")
@@ -35,7 +38,10 @@ class RotaryRoute(Route[nn.Module]):
         )
 
     def run(self, module: nn.Module, block: nn.Module, x: Tensor, given: Arguments) -> object:
-        return rope_angles(_positions(given), *_frequencies(module, given), out_dtype=x.dtype)
+        is_wide, is_half = rotary_tables(type(module)) or (False, False)
+        dtype = torch.float32 if is_wide else x.dtype
+        tables = rope_angles(_positions(given), *_frequencies(module, given), out_dtype=dtype)
+        return tuple(table.chunk(2, -1)[0] for table in tables) if is_half else tables
 
 
 def _positions(given: Arguments) -> Any:

@@ -12,14 +12,16 @@ from ..admit.ledger import Ledger
 from ..admit.setting import Setting, setting_of
 from ..admit.specimens import Arguments, Specimen
 from ..admit.trial import Rivals
+from ..read.attention import Projections
 from ..read.blocks import Refusal
 from ..read.code import Code
 from ..read.modules import own_code
+from .program import Function
 
 Block = TypeVar("Block")
 
 # What an autograd function keeps for its backward pass, in attributes of its own choosing.
-Context = Any
+Saved = Any
 
 WHEN_DECODING = (
     f"calls of up to {MOST_TOKENS} tokens or {MOST_ROWS} rows of one, "
@@ -57,6 +59,14 @@ class Route(Generic[Block]):
         """Raises `Refusal`, and changes nothing."""
         raise NotImplementedError
 
+    def read_call(self, module: nn.Module, code: Code, x: Tensor, given: Arguments) -> Block:
+        """The same, where the block depends on which arguments are given."""
+        return self.read(module, code)
+
+    def recognises(self, module: nn.Module, code: Code) -> None:
+        """Raises `Refusal` if the module lacks the structure, whatever is attached to it."""
+        self.read(module, code)
+
     def suits(self, module: nn.Module, block: Block, x: Tensor, given: Arguments) -> bool:
         return not given
 
@@ -81,20 +91,40 @@ class Route(Generic[Block]):
 
     def call(self, patch: Patch, module: nn.Module, code: Code, given: Arguments) -> object:
         """The result, or None to leave this call to the original."""
-        x = given.pop(code.parameters[0], None)
-        block = self.try_read(module, code) if type(x) is Tensor else None
-        if block is None or not self.suits(module, block, x, given):
+        x = given.pop(code.parameters[0], None) if code.parameters else None
+        if type(x) is not Tensor:
+            return None
+        try:
+            block = self.read_call(module, code, x, given)
+        except Refusal:
+            return None
+        if not self.suits(module, block, x, given):
             return None
         admitted = patch.ledger.admits(self, module, code.stock, self.setting(block, x, given))
         return self.run(module, block, x, given) if admitted else None
 
     def ours(self, module: nn.Module, x: Tensor, given: Arguments) -> object:
         """The fused forward, as a trial calls it."""
-        return self.run(module, self.read(module, own_code(module, "it")), x, given)
+        return self.run(module, self.read_call(module, own_code(module, "it"), x, given), x, given)
 
     def rivals(self, module: nn.Module, draw: Draw) -> Rivals | None:
         """This route and torch's way on the real weights, to be timed; None if not needed."""
         return None
+
+
+class Mixer(NamedTuple):
+    """Attention, or what a layer has in its place, as a half of that layer runs it."""
+
+    function: Function
+    projections: Projections | None
+    # See `Setting.form`.
+    form: tuple[object, ...] = ()
+
+
+class MixerRoute(Route[Block]):
+    def mixer(self, module: nn.Module, code: Code, x: Tensor | None, given: Arguments) -> Mixer:
+        """Without x, for the usual call. Raises `Refusal`."""
+        raise NotImplementedError
 
 
 Routes = tuple[Route[Any], ...]
@@ -108,13 +138,13 @@ def is_prompt(x: Tensor) -> bool:
     return x.numel() > most * x.shape[-1]
 
 
-def decode_setting(module: nn.Module, x: Tensor, setting: Setting) -> Setting | None:
+def decode_setting(x: Tensor, setting: Setting, is_training: bool) -> Setting | None:
     """The setting in which our linear ops would run this call, or None if they should not."""
     if setting.gradients or setting.autocast is not None or x.numel() == 0:
         return None
     if is_prompt(x):
         # On many CPUs our linear ops run a 16-bit prompt several times as fast as torch.
-        return setting if x.is_cpu and x.dtype.itemsize == 2 and not module.training else None
+        return setting if x.is_cpu and x.dtype.itemsize == 2 and not is_training else None
     # Under torch.compile the count may be symbolic, so the verdict for one token serves.
     tokens = 1 if torch.compiler.is_compiling() else x.numel() // x.shape[-1]
     if tokens > MOST_TOKENS:  # one kernel serves up to the next power of two

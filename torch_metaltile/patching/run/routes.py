@@ -1,49 +1,90 @@
 """Which routes a module has, by its structure."""
 
-import inspect
-from typing import cast
+import contextlib
+import re
+from collections.abc import Iterator
 
 from torch import nn
 
-from ..read.architectures import architecture_of
-from ..read.code import stock_class
-from ..read.leaves import EPSILON_NAMES
-from .norms import GatedNormRoute, NormRoute, TorchNormRoute
+from ..read.blocks import Refusal
+from ..read.code import Code, code_of
+from ..read.experts import is_experts
+from . import adapters, feed_forward, layer
+from .mixers import ATTENTION, mixer_route
+from .norms import GatedNormRoute, NormRoute, TorchLayerNormRoute, TorchNormRoute
 from .route import Routes
+
+# Their modules are read where a fusion would skip them, and keep their classes.
+_LEFT_ALONE = ("torch", "peft", "bitsandbytes", "torch_metaltile")
+# While a class's code is replaced, only its name tells which routes it would have.
+_NAMED = re.compile(r"RMSNorm|MLP$|Attention$|DecoderLayer$")
+
+
+def _is_mixer(module: nn.Module | None) -> bool:
+    if module is None or not any(hasattr(child, "in_features") for child in module.children()):
+        return False
+    with contextlib.suppress(Refusal):
+        return bool(mixer_route(module, code_of(type(module))))
+    return type(module).__name__.endswith("Attention")
+
+
+def _of_transformers(module: nn.Module, code: Code) -> Routes:
+    """The routes that import transformers, for modules whose classes have done so already."""
+    if "lm_head" in module._modules and hasattr(module, "loss_function"):
+        from . import head
+
+        return head.ROUTES
+    if is_experts(module):
+        from . import experts
+
+        return (experts.ExpertsRoute(),)
+    if hasattr(module, "rope_type") and hasattr(module, "config"):
+        from . import rotary
+
+        return (rotary.RotaryRoute(),)
+    layers = module._modules.get("layers") if code.architecture else None
+    if layers is not None and any(hasattr(each, "linear_attn") for each in layers.children()):
+        from . import packing
+
+        return (packing.PackingRoute(),)
+    return ()
+
+
+def _candidates(module: nn.Module, code: Code) -> Iterator[Routes]:
+    children = list(module.children())
+    if routes := _of_transformers(module, code):
+        yield routes
+    elif any(map(_is_mixer, children)):
+        yield layer.ROUTES
+    elif _is_mixer(module):
+        # Without its code, which has been replaced, it is taken for attention.
+        yield (
+            ATTENTION if code.refusal and not code.parameters else mixer_route(module, code),
+            adapters.ADAPTERS,
+        )
+    elif "experts" in module._modules:
+        yield (feed_forward.SharedExpertRoute(),)
+    elif sum(hasattr(child, "in_features") for child in children) > 1:
+        yield feed_forward.FeedForwardRoute(), adapters.ADAPTERS
+    elif not children and [p.dim() for p in module.parameters()] in ([], [1]):
+        yield (
+            GatedNormRoute() if code.architecture and "gate" in code.parameters else NormRoute(),
+        )
 
 
 def routes_of(module: nn.Module) -> Routes:
-    """Empty for a module that has nothing to fuse, or whose architecture is not admitted."""
-    stock = stock_class(type(module))
-    if stock is nn.RMSNorm:
-        return (TorchNormRoute(),)
-    if architecture_of(stock) is None:
-        return ()
-    # These import transformers, which a model of one of its classes has done already.
-    from . import adapters, attention, delta, feed_forward, head, layer, packing, rotary
-
-    def has(*names: str) -> bool:
-        return all(hasattr(module, name) for name in names)
-
-    if has("lm_head"):
-        return head.ROUTES
-    if has("input_layernorm", "mlp"):
-        return layer.ROUTES
-    if has("q_proj", "k_proj", "v_proj", "o_proj"):
-        return (attention.AttentionRoute(), adapters.ADAPTERS)
-    if has("conv1d", "A_log"):
-        return (delta.DeltaNetRoute(), adapters.ADAPTERS)
-    if has("layers") and any(hasattr(each, "linear_attn") for each in module.modules()):
-        return (packing.PackingRoute(),)
-    if has("gate_proj", "up_proj", "down_proj"):
-        return (feed_forward.MLPRoute(), adapters.ADAPTERS)
-    if has("gate_up_proj", "down_proj"):
-        return (feed_forward.ExpertsRoute(),)
-    if has("experts", "shared_expert"):
-        return (feed_forward.SharedExpertRoute(),)
-    if has("rope_type", "config"):
-        return (rotary.RotaryRoute(),)
-    if has("weight") and any(has(name) for name in EPSILON_NAMES):
-        gated = "gate" in inspect.signature(cast(type[nn.Module], stock).forward).parameters
-        return (GatedNormRoute() if gated else NormRoute(),)
-    return ()
+    """Raises `Refusal`, with the reason, for a module that has nothing to fuse."""
+    code = code_of(type(module))
+    if code.stock in (nn.RMSNorm, nn.LayerNorm):
+        return (TorchNormRoute() if code.stock is nn.RMSNorm else TorchLayerNormRoute(),)
+    if code.stock.__module__.partition(".")[0] in _LEFT_ALONE:
+        raise Refusal("it is not one of the blocks that are fused")
+    routes = next(_candidates(module, code), None)
+    if routes is None:
+        raise Refusal(code.refusal or "it is not one of the blocks that are fused")
+    if code.refusal is not None:
+        if _NAMED.search(code.stock.__name__) or _of_transformers(module, code):
+            return routes
+        raise Refusal(code.refusal)
+    routes[0].recognises(module, code)
+    return routes

@@ -51,8 +51,9 @@ def _add(a: Tensor, b: Tensor, **factors: float) -> Tensor | None:
     return scalar_fma(torch.ones(1, dtype=a.dtype, device=a.device), b, a)
 
 
-def _mul(x: Tensor, factor: Tensor) -> Tensor | None:
-    if not _alike(x, factor) or factor.dim() > 0 or not x.is_contiguous() or x.dim() == 0:
+def _mul(x: Tensor, factor: Tensor | float) -> Tensor | None:
+    is_scalar = type(factor) in (int, float) or (_alike(x, factor) and factor.dim() == 0)  # type: ignore[union-attr]
+    if not is_scalar or not _alike(x) or not x.is_contiguous() or x.dim() == 0:
         return None
     # Adding -0 changes nothing, not even the sign of a zero.
     return scalar_fma(factor, x, torch.full(x.shape, -0.0, dtype=x.dtype, device=x.device))
