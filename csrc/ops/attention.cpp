@@ -226,8 +226,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
   if (wanted[3]) { // the sum of -(the sink's share of the softmax) * <dy, y>
     const Tensor scores = in.sinks.to(at::kFloat).mul(std::numbers::log2e).unsqueeze(1);
     Recording::add("aten::sum", q.device());
-    d_sinks =
-        scores.sub(statistics[0]).exp2().mul(statistics[1]).mul(statistics[2]).sum({0, 2}).neg();
+    d_sinks = scores.sub(statistics[0])
+                  .exp2()
+                  .mul(statistics[1])
+                  .mul(statistics[2])
+                  .sum(at::IntArrayRef{0, 2})
+                  .neg();
   }
 
   const Tiling tiling(route_of(call, route), in);
