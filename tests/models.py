@@ -60,6 +60,7 @@ MORE_FAMILIES = {
         "Gemma2Config",
         WINDOWS
         | {
+            "attn_implementation": "eager",  # transformers 5.17's SDPA would drop the cap
             "attn_logit_softcapping": 1.0,
             "final_logit_softcapping": 2.0,
             "query_pre_attn_scalar": 16,

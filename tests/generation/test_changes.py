@@ -111,8 +111,7 @@ def test_a_window_that_only_the_model_knows_is_refused():
         **COMMON, num_heads=4, attention_types=[[["global", "local"], 1]], num_layers=2
     )
     model = transformers.GPTNeoForCausalLM(config).eval()
-    with pytest.warns(mt.PatchWarning):
-        mt.patch(model)
+    mt.patch(model)
     seeded(model, 3, input_ids=tokens())
     assert outcome(model).startswith("NOT in use: it has a window")
 

@@ -50,7 +50,9 @@ def test_prompts_training_and_replayed_decoding(family, device):
         for given in inputs, {"input_ids": tokens(device)}:
             assert_close(ours(**given).logits, stock(**given).logits)
     assert_generates_alike(stock, ours, 4, **inputs)
-    assert "decode_attention" in ours_in(lambda: ours.generate(**inputs, max_new_tokens=3))
+    step = ours_in(lambda: ours.generate(**inputs, max_new_tokens=2, min_new_tokens=2))
+    attending = sum(hasattr(layer, "self_attn") for layer in ours.model.layers)
+    assert step.count("decode_attention") == attending
     ids = tokens(device)
     assert_close(train_step(ours, ids).loss, train_step(stock, ids).loss)
     assert_same_gradients(ours, stock)

@@ -88,13 +88,13 @@ def torch_layer_norm(module: torch.nn.LayerNorm, x: Tensor) -> Tensor:
 def layer_norm_is_faster(module: torch.nn.LayerNorm, x: Tensor) -> bool:
     """Whether `torch_layer_norm` beats torch's function, as far as has been measured.
 
-    On a CPU, torch's backward pass is the faster in float32. Nothing is measured on MPS, where
-    torch has a fused kernel too.
+    On a CPU, torch's backward pass is the faster in float32. On CUDA it has fewer launches, which
+    decides for a small input. Nothing is measured on MPS, where torch has a fused kernel too.
     """
-    if not x.is_cpu:
-        return x.is_cuda
     learns = x.requires_grad or (module.weight is not None and module.weight.requires_grad)
-    return x.dtype != torch.float32 or not (learns and torch.is_grad_enabled())
+    if learns and torch.is_grad_enabled():
+        return x.dtype != torch.float32 if x.is_cpu else x.is_cuda and x.numel() >= 1 << 24
+    return not x.is_mps
 
 
 class LayerNorm(torch.nn.LayerNorm):

@@ -63,7 +63,9 @@ class Guards(NamedTuple):
         for path, expected in self.attributes:
             value: object = module
             for name in path:
-                value = getattr(value, name, ABSENT)
+                is_method = name == "__func__" and isinstance(value, MethodType)
+                # Dynamo would give the default for a method's function.
+                value = getattr(value, name) if is_method else getattr(value, name, ABSENT)
             if expected is PRESENT:
                 if value is None or value is ABSENT:
                     return False

@@ -62,7 +62,8 @@ def _shorten_interface(
         program.shorten([call], attend, function, None, q, k, v, mask, call.kwargs)
         return
     cache = next((node for node in graph.having("input") if node.name in CACHE_NAMES), None)
-    program.shorten([call], attend, function, cache, q, k, v, mask, call.kwargs)
+    if not program.shorten([call], attend, function, cache, q, k, v, mask, call.kwargs):
+        return
 
     update = item_of(k, 0)
     if (

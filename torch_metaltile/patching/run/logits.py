@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...nn import PackedWeight
 from ...ops import product
+from ...ops.linear import linear
 from .route import Saved
 
 aten = torch.ops.aten
@@ -64,7 +65,10 @@ class Recipe(NamedTuple):
         first: Any = self.steps[0]
         with torch.autocast(self.hidden.device.type, enabled=False):
             bias = None if self.bias is None else self.bias.to(first)
-            logits = product(self.hidden.to(first), self.weight.to(first), bias)
+            if type(self.weight) is PackedWeight:
+                logits = linear(self.hidden.to(first), self.weight.packed, bias)
+            else:
+                logits = product(self.hidden.to(first), self.weight.to(first), bias)
             for step in self.steps[1:]:
                 logits = (
                     logits.to(step) if isinstance(step, torch.dtype) else step[0](logits, *step[1:])

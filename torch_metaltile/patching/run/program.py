@@ -72,12 +72,14 @@ class Program:
             *(_made_by(self.statements[i]) for i in inner)
         ):
             return False
-        first, last = min(inner), max(inner)
+        last = max(inner)
+        first = min(i for i in inner if getattr(self.statements[i], "op", "") not in IDLE[:2])
         passed = [each for i, each in enumerate(self.statements[:last]) if i not in inner]
         is_ready = {*nodes_in(operands)} <= set().union(*map(_made_by, passed))
         # The shortcut comes where its last node was, which must make no difference.
         is_needed_sooner = any(_read_by(each) & {*results} for each in passed)
-        is_overtaken = any(node.writes for node in _all_nodes(passed[first:]))
+        between = [self.statements[i] for i in range(first, last) if i not in inner]
+        is_overtaken = any(node.writes for node in _all_nodes(between))
         if is_needed_sooner or is_overtaken or not is_ready:
             return False
         replaced = [self.statements[i] for i in sorted(inner)]
