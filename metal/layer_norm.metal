@@ -94,6 +94,7 @@ template <typename X, typename B, typename W, typename Y>
   y += start(team, p.y);
   device const X* row = add ? residual : a;
   const bool held = takes_one_turn<P>(team);
+  const float share = 1.0f / float(team.width);
 
   Part x[P::accesses];
   LongSum values = empty_sum();
@@ -104,14 +105,15 @@ template <typename X, typename B, typename W, typename Y>
     real sum = splat(0.0f);
     EACH_INSIDE(k, s, P) {
       if (add) {
-        x[k] = rounded<X>(x[k] + load_or_one(gate, p.gate.rows, part(s, k)) * branch[k]);
+        const bool gated = is_given(p.gate.rows);
+        x[k] = rounded<X>(gated ? mad(load(gate, part(s, k)), branch[k], x[k]) : x[k] + branch[k]);
         store(residual, part(s, k), x[k]);
       }
       sum = plus_all(sum, x[k]);
     }
     add_turn(values, sum);
   }
-  const float rough = team_sum(values, team, scratch) / float(team.width);
+  const float rough = team_sum(values, team, scratch) * share;
 
   LongSum rests = empty_sum(), squares = empty_sum();
   EACH_SLOT_WITH(s, team, P, followed_by(y)) {
@@ -127,8 +129,8 @@ template <typename X, typename B, typename W, typename Y>
   }
   float sums[2] = {total_of(rests), total_of(squares)};
   each_across_team<Plus, 2>(sums, team, scratch + SCRATCH_FLOATS);
-  const float rest = sums[0] / float(team.width);
-  const float r = inverse_spread(sums[1] / float(team.width), rest, p.eps);
+  const float rest = sums[0] * share;
+  const float r = inverse_spread(sums[1] * share, rest, p.eps);
 
   scale = row_of(scale, p.scale, team.row);
   shift = row_of(shift, p.shift, team.row);
@@ -139,7 +141,7 @@ template <typename X, typename B, typename W, typename Y>
   EACH_SLOT_WITH(s, team, P, followed_by(a + p.a.stride, next_b)) {
     EACH_INSIDE(k, s, P) {
       if (!held) x[k] = load(row, part(s, k)) - rough;
-      x[k] = (x[k] - rest) * r;
+      x[k] = mad(x[k], r, filled<Part>(-rest * r));
     }
     if (affine) {
       EACH_INSIDE(k, s, P) {

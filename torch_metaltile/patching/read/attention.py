@@ -1,5 +1,6 @@
 """Finds the parts of attention in a graph: RoPE, the norms before it, and the projections."""
 
+from types import EllipsisType
 from typing import NamedTuple
 
 from .graph import Graph, Node, arguments, child_input, item_of, needed_for
@@ -142,6 +143,24 @@ def before_norm(heads: Rotated) -> tuple[str, Rotated] | None:
     if source is None:
         return None
     return call.name, Rotated(source, heads.result, heads.tokens_first != (inner is not None))
+
+
+def pieces_of(graph: Graph, whole: Node) -> dict[int, Node] | None:
+    """By their starts, the slices into which a fused projection's result is cut without a rest."""
+    pieces, start = {}, 0
+    for user in graph.users(whole):
+        match arguments(user, "getitem", "input index"):
+            case (_, (EllipsisType(), slice(step=None) as cut)) if (
+                user and (cut.start or 0) == start
+            ):
+                pieces[start], start = user, cut.stop
+            case _:
+                return None
+        if start is not None and (type(start) is not int or start <= max(pieces)):
+            return None
+    # Autograd forbids a write to a piece of a split.
+    is_whole = start is None and len(pieces) > 1 and not any(node.writes for node in graph.nodes)
+    return pieces if is_whole else None
 
 
 def projections(graph: Graph) -> Projections | None:

@@ -1,5 +1,6 @@
 """Runs an attention module on the fused ops."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -101,11 +102,23 @@ def _shorten_gate(program: Program, node: Node) -> None:
             program.shorten([node], _gated, y, both[0].args[0])
 
 
+def _split(
+    module: nn.Module, context: Context, x: Tensor, starts: tuple[int, ...]
+) -> tuple[Tensor, ...] | None:
+    """The gradient of each slice would be as large as x. That of a split is one concatenation."""
+    if type(x) is not Tensor or not x.requires_grad or starts[-1] > x.shape[-1]:
+        return None
+    return x.split([end - start for start, end in itertools.pairwise((*starts, x.shape[-1]))], -1)
+
+
 def _compiled(graph: Graph) -> Compiled:
     program, found = Program(graph), read.rotation(graph)
     widest = found and _shorten_rotation(program, graph, found)
     for call in graph.having("attention"):
         _shorten_interface(program, graph, call, found, widest)
+    for node in graph.having("call"):
+        if pieces := read.pieces_of(graph, node):
+            program.shorten([*pieces.values()], _split, node, (*pieces,))
     for node in graph.having("mul"):
         _shorten_gate(program, node)
     if not program.has_shortcuts:
