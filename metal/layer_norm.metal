@@ -105,8 +105,7 @@ template <typename X, typename B, typename W, typename Y>
     real sum = splat(0.0f);
     EACH_INSIDE(k, s, P) {
       if (add) {
-        const bool gated = is_given(p.gate.rows);
-        x[k] = rounded<X>(gated ? mad(load(gate, part(s, k)), branch[k], x[k]) : x[k] + branch[k]);
+        x[k] = rounded<X>(x[k] + load_or_one(gate, p.gate.rows, part(s, k)) * branch[k]);
         store(residual, part(s, k), x[k]);
       }
       sum = plus_all(sum, x[k]);

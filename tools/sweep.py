@@ -4,6 +4,7 @@ It writes docs/supported.md, or with types named prints their rows.
 """
 
 import argparse
+import contextlib
 import copy
 import inspect
 import sys
@@ -42,7 +43,14 @@ SMALL: dict[str, Any] = {
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
     **dict.fromkeys(("rotary_dim", "hidden_size_per_layer_input"), 8),
     **dict.fromkeys(("sliding_window", "window_size"), 5),
-    **dict.fromkeys(("bos_token_id", "eos_token_id")),
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "n_shared_experts", "attn_layer_offset"), 1),
+    **dict.fromkeys(("encoder_layers", "decoder_layers", "depth", "mamba_n_heads"), 4),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "num_heads"), 4),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "shared_intermediate_size"), 80),
+    **dict.fromkeys(("mamba_d_state", "mamba_chunk_size", "linear_head_dim"), 16),
+    **dict.fromkeys(("attn_layer_period", "linear_num_heads", "index_num_heads"), 2),
+    "attn_layer_indices": [1, 3],
+    "num_kv_shared_layers": 0,
     "intermediate_size": 80,
     "pad_token_id": 0,
     "is_decoder": True,
@@ -61,23 +69,31 @@ WORDS = {
 }
 
 
-def build(name: str) -> Any:
-    """Raises if the type cannot be built small from its own config."""
-    kind = transformers.CONFIG_MAPPING[name]
-    usual = kind()
-    if usual.sub_configs:
-        raise ValueError("it has several configs")
+def _small(usual: Any, mixed: bool) -> Any:
+    """With `mixed`, it has each of its kinds of layer in turn."""
+    kind = type(usual)
+    known = {*vars(usual), *usual.attribute_map, *inspect.signature(kind).parameters}
     sizes = {
         key: value
         for key, value in SMALL.items()
-        if hasattr(usual, key) and not isinstance(getattr(kind, key, None), property)
+        if key in known and not isinstance(getattr(kind, key, None), property)
     }
-    if getattr(usual, "sliding_window", None) is None:
+    if vars(usual).get("sliding_window") is None:
         sizes.pop("sliding_window", None)
-    if hasattr(usual, "kv_lora_rank"):
+    if "kv_lora_rank" in known:
         sizes |= LATENT | {"v_head_dim": 16, "num_key_value_heads": 4}
         sizes.pop("head_dim", None)
-    config, automatic = kind(**sizes), transformers.AutoModelForCausalLM
+    if mixed and "layer_types" in known:
+        kinds = dict.fromkeys([*(vars(usual).get("layer_types") or ["conv"]), "full_attention"])
+        sizes["layer_types"] = ([*kinds] * 4)[:4]
+    inner = {key: each for key in usual.sub_configs if (each := getattr(usual, key)) is not None}
+    return kind(**sizes, **{key: _small(each, mixed) for key, each in inner.items()})
+
+
+def build(name: str, mixed: bool = False) -> Any:
+    """Raises if the type cannot be built small from its own config."""
+    config = _small(transformers.CONFIG_MAPPING[name](), mixed)
+    automatic = transformers.AutoModelForCausalLM
     with torch.device("meta"):
         if automatic.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("it stays large")
@@ -143,13 +159,13 @@ def compare(name: str) -> Outcome:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    try:
-        stock = build(name)
-    except Exception:
+    for mixed in False, True:
+        with contextlib.suppress(Exception):
+            if _logits(stock := build(name, mixed)).isfinite().all():
+                break
+    else:
         return {"left_out": True}
     ours, expected = copy.deepcopy(stock), dict(_stock_results(stock))
-    if _logits not in expected:
-        return {"left_out": True}
     report, row = mt.patch(ours), {}
     warnings.simplefilter("error", mt.PatchWarning)
     for check, theirs in expected.items():
@@ -197,7 +213,7 @@ stock model's.
 
 {table(rows, left=["Type", "Fused", "Replayed"])}
 
-These could not be built and run small from their own configs, most because they have several:
+These could not be built and run small from their own configs:
 {left}.
 """
 

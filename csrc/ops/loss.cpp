@@ -293,14 +293,16 @@ Gradients linear_gradients(Call& call, const Incoming& incoming, const Tensor& h
   const int64_t width = std::max<int64_t>(weight.size(1), 1);
   int64_t step =
       std::min(slice_length(hidden, vocabulary, tokens, BACKWARD_SLICE), weight.slice_rows());
-  int64_t batch = std::clamp<int64_t>(SHARE_SLICE / width, 1, tokens);
+  const bool adds_directly = adds_without_scratch(hidden);
+  int64_t batch = adds_directly ? tokens : std::clamp<int64_t>(SHARE_SLICE / width, 1, tokens);
   if (may_need_scratch(hidden)) { // the two gradients are products too
     if (for_weight) step = std::min(step, slice_length(hidden, vocabulary, width, SHARE_SLICE));
     batch = slice_length(hidden, tokens, width, SHARE_SLICE);
   }
   const Tensor rows = hidden.reshape({tokens, weight.size(1)});
   const Tensor buffer = call.empty({tokens * step}, dtype);
-  const Tensor share = for_hidden ? call.empty({batch, weight.size(1)}, dtype) : Tensor();
+  const Tensor share =
+      for_hidden && !adds_directly ? call.empty({batch, weight.size(1)}, dtype) : Tensor();
   for (int64_t first = 0; first < vocabulary; first += step) {
     const Tensor some = weight.rows(first, step, dtype),
                  logits = logits_in(buffer, rows, some, targets.bias, first);
@@ -311,10 +313,8 @@ Gradients linear_gradients(Call& call, const Incoming& incoming, const Tensor& h
       copy_into(d_bias.slice(0, first, first + step), logits.sum(0, false, at::kFloat));
     }
     for (int64_t token = 0; for_hidden && token < tokens; token += batch) {
-      const Tensor sum = d_hidden.view_as(rows).slice(0, token, token + batch);
-      sum.add_(
-          multiply(share.narrow(0, 0, sum.size(0)), logits.slice(0, token, token + batch), some));
-      Recording::add("aten::add_", d_hidden.device());
+      add_product(d_hidden.view_as(rows).slice(0, token, token + batch),
+                  logits.slice(0, token, token + batch), some, share);
     }
   }
   return {d_hidden, d_weight, d_bias};

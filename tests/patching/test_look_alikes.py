@@ -59,6 +59,12 @@ PLANTED = {
     ),
     "an attribute that comes later": (GATE, "self.gate_proj(x) * getattr(self, 'gain', 1))"),
     "a global that changes": (MLP, f"{MLP} * GAIN if GAIN != 1 else self.mlp(hidden_states)"),
+    "a result that is None": (MLP, f"{MLP}; hidden_states = hidden_states * (1 + (_ is None))"),
+    "an item that is None": (
+        "hidden_states, _ = self.self_attn(",
+        "gain = 1 + (self.self_attn(hidden_states, position_embeddings, None)[1] is None); "
+        "residual = residual * gain; hidden_states, _ = self.self_attn(",
+    ),
     "a count of calls": (GATE, "self.gate_proj(x) * (CALLS.append(1) or 1 + (len(CALLS) > 6)))"),
 }
 

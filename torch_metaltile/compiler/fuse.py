@@ -6,6 +6,7 @@ from torch.fx import GraphModule, Node
 
 from . import attention, elementwise, layer_norms, losses, norms, rotary
 from .effects import spoils_graph, written
+from .layouts import unbind_before_permuting
 from .near_misses import near_miss
 from .report import Report
 from .rewrite import Match, Refused, apply
@@ -49,6 +50,8 @@ def _fuse(module: GraphModule, patterns: Sequence[Pattern], report: Report) -> N
         for node in reversed(list(graph.nodes)):
             if node.users:
                 _apply_first(pattern(node), writers, report)
+    if not writers:
+        unbind_before_permuting(graph)
     for node in graph.nodes:
         if name := node.meta.get("metaltile"):
             report.fused[name] += 1

@@ -2,6 +2,7 @@
 
 #include <ATen/Version.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 
@@ -100,6 +101,16 @@ const Tensor& multiply(const Tensor& product, const Tensor& a, const Tensor& b,
     product.addmm_(a.slice(1, i, i + step), b.slice(0, i, i + step));
   }
   return product;
+}
+
+void add_product(const Tensor& sum, const Tensor& a, const Tensor& b, const Tensor& scratch) {
+  if (adds_without_scratch(a)) {
+    Recording::add("aten::addmm", sum.device());
+    at::addmm_out(const_cast<Tensor&>(sum), sum, a, b, at::kFloat);
+    return;
+  }
+  sum.add_(multiply(scratch.narrow(0, 0, sum.size(0)), a, b));
+  Recording::add("aten::add_", sum.device());
 }
 
 Tensor torch_linear(bool differentiable, const Tensor& x, const Tensor& weight,

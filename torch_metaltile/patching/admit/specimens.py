@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ..read.attention import TABLES, projections
 from ..read.blocks import Refusal
 from ..read.code import Code, code_of
-from ..read.copies import eager_obeys
 from ..read.experts import is_experts
 from ..read.layer import Branch
 from ..read.readings import read_graph, usual_signature
@@ -275,9 +274,8 @@ def _small_mixer(real: nn.Module) -> tuple[nn.Module, dict[int, int]]:
     config: Any = getattr(small, "config", None)
     if hasattr(config, "_attn_implementation"):
         home = sys.modules.get(code_of(type(real)).stock.__module__)
-        eager = getattr(home, "eager_attention_forward", None)
-        is_known = eager is not None and eager_obeys(eager) is not None
-        is_eager = is_known and config._attn_implementation != "sdpa"
+        has_eager = hasattr(home, "eager_attention_forward")
+        is_eager = has_eager and config._attn_implementation != "sdpa"
         config._attn_implementation_internal = "eager" if is_eager else "sdpa"
     try:
         inputs, last = _ends(real)

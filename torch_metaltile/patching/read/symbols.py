@@ -9,7 +9,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch import Tensor
 from .blocks import Refusal
 from .graph import Node
 
-# The first two may be None, and nothing can notice a test for that.
+# The first two may be None.
 _MEMBERS = frozenset(dir(Tensor)) - {"grad", "grad_fn"} | {"update"}
 
 
@@ -36,6 +36,12 @@ class Notes(Protocol):
 @functools.lru_cache(1024)
 def instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
+
+
+def instruction_in(frame: FrameType) -> dis.Instruction:
+    """The one that it is running."""
+    code = instructions(frame.f_code)
+    return code[bisect.bisect_right(code, frame.f_lasti, key=lambda each: each.offset) - 1]
 
 
 def _refusing(reason: str) -> Callable[..., NoReturn]:
@@ -84,9 +90,7 @@ class Symbol(StandIn):
 
     def __iter__(self) -> Iterator[object]:
         """Only for `a, b = symbol`, whose instruction tells how many items there are."""
-        frame = sys._getframe(1)
-        code = instructions(frame.f_code)
-        now = code[bisect.bisect_right(code, frame.f_lasti, key=lambda each: each.offset) - 1]
+        now = instruction_in(sys._getframe(1))
         if now.opname != "UNPACK_SEQUENCE":
             raise Refusal("loops over an argument or a result")
         return iter([self[i] for i in range(now.argval)])  # type: ignore[index]

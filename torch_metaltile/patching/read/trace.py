@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from .blocks import Refusal
 from .code import author_of, without_hub
 from .graph import IDLE, Graph, Kind, Node, needed_for, nodes_in
+from .nones import refusing_tests_for_none
 from .symbols import FirstInput, Holder, StandIn, Symbol, instructions
 
 # The first argument's name and dimensions. Then each other's name, with its value if that is None
@@ -36,6 +37,8 @@ Signature = tuple[tuple[str, object], ...]
 GIVEN = "given"
 # What an attribute is expected to be, if its value does not matter.
 PRESENT, ABSENT = "<present>", "<absent>"
+# A key in the globals of each function that runs on stand-ins.
+_TRACED = "<traced>"
 
 _PLAIN = (NoneType, bool, int, float, str, torch.dtype, type(Ellipsis))
 _BUILTINS = (
@@ -162,7 +165,8 @@ class Tracer:
         arguments = given | {first: FirstInput(self, x._node, sizes)}
         itself = Holder(self, self.add("attribute")._node, module)
         try:
-            result = self._operand(self._inlined(method)(itself, **arguments))
+            with refusing_tests_for_none(lambda frame: _TRACED in frame.f_globals):
+                result = self._operand(self._inlined(method)(itself, **arguments))
         except Refusal as refusal:
             raise Refusal(f"its {method.__name__} {refusal}") from None
         except Exception as error:
@@ -202,7 +206,8 @@ class Tracer:
         in_library = author_of(function).startswith("transformers.")
         own |= {"getattr": _getattr, "hasattr": lambda *both: _getattr(*both, ABSENT) is not ABSENT}
         own["isinstance"] = functools.partial(self._isinstance, in_library)
-        scope = {name: self.named(home, name) for name in sorted(names)} | {"__builtins__": own}
+        scope = {name: self.named(home, name) for name in sorted(names)}
+        scope |= {"__builtins__": own, _TRACED: True}
         defaults = tuple(self._value("a default", each) for each in function.__defaults__ or ())
         inlined = FunctionType(function.__code__, scope, argdefs=defaults)
         keywords = function.__kwdefaults__ or {}
