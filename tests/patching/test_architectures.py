@@ -91,6 +91,59 @@ def test_a_cap_or_sinks_train_on_our_attention_unless_the_weights_are_wanted(fam
     assert_close(torch.stack(got.attentions), torch.stack(expected.attentions))
 
 
+@pytest.mark.parametrize("output", ["router_logits", "hidden_states", "attentions"])
+def test_checkpointing_while_outputs_are_recorded(output):
+    stock, ours = pair("gpt_oss")
+    ids, options = tokens(), {f"output_{output}": True}
+    for model in stock, ours:
+        model.gradient_checkpointing_enable()
+        train_step(model, ids, **options)
+    assert_same_gradients(ours, stock)
+    launched = ours_in(lambda: train_step(ours, ids, **options))
+    assert ("attention_backward" in launched) == (output != "attentions")
+
+
+def test_checkpointing_with_a_hook_that_goes_before_the_backward_pass():
+    stock, ours = pair("llama")
+    ids = tokens()
+    for model in stock, ours:
+        model.train().gradient_checkpointing_enable()
+        with model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+    assert_same_gradients(ours, stock)
+
+
+@torch.no_grad()
+def test_padding_attends_under_autocast_as_it_does_in_eager_attention(device):
+    stock, ours = pair("gemma2", device, rounded=True)
+    inputs = left_padded(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(ours(**inputs).logits, stock(**inputs).logits, 5e-2)
+
+
+@torch.inference_mode()
+def test_a_mask_that_changes_in_place():
+    stock, ours = pair("gemma2")
+    ids, least = tokens(batch=1, length=6), torch.finfo().min
+    mask = torch.full((1, 1, 6, 6), least).triu(1)
+    ours(ids, attention_mask=mask)
+    mask[..., 3:, :3] = least
+    assert_close(ours(ids, attention_mask=mask).logits, stock(ids, attention_mask=mask).logits)
+
+
+@torch.no_grad()
+def test_attention_that_a_trial_cannot_call_is_left_without_a_warning():
+    sizes = {"embed_dim": 16, "depths": [1], "num_heads": [2], "window_size": 2, "image_size": 16}
+    model, x = (
+        transformers.SwinModel(transformers.SwinConfig(**sizes)).eval(),
+        torch.randn(1, 3, 16, 16),
+    )
+    expected = model(x).last_hidden_state
+    mt.patch(model)
+    assert_close(model(x).last_hidden_state, expected)
+
+
 def biased(model):
     torch.manual_seed(1)
     model.lm_head = torch.nn.Linear(16, 32 * VOCAB)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_metaltile as mt
 from benchmarks.models.generating import decode_step
@@ -111,6 +112,23 @@ def test_several_packed_rows_eager_and_compiled():
         got = model(ids, position_ids=positions).logits
         assert_close(got, torch.cat(apart, 1).view_as(got))
     assert "gated_delta_rule" in graphs[0]
+
+
+def test_packed_rows_that_cannot_be_kept_apart_raise():
+    _, ours = pair("qwen3_5")
+    given = {"input_ids": tokens(batch=1, length=4), "position_ids": torch.tensor([[0, 1, 0, 1]])}
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match="hook on all modules"):
+        ours(**given)
+    with pytest.raises(ValueError, match=r"seq_idx must have the shape \(1, 4\)"):
+        ours(**given, seq_idx=torch.zeros(1, 3))
+    with pytest.raises(RuntimeError, match="need use_cache=False"):
+        torch.compile(ours, backend="eager")(**given)
+
+
+def test_the_trial_does_not_hang_on_the_rounding_of_a_few_sums():
+    sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "hidden_size": 128}
+    _, ours = pair("qwen3_5", dtype=torch.bfloat16, linear_num_value_heads=2, **sizes)
+    assert "delta" in ours_in(lambda: train_step(ours, tokens()))
 
 
 def test_a_gap_in_the_positions_is_within_one_sequence_where_it_is_for_stock():

@@ -65,6 +65,11 @@ PLANTED = {
         "gain = 1 + (self.self_attn(hidden_states, position_embeddings, None)[1] is None); "
         "residual = residual * gain; hidden_states, _ = self.self_attn(",
     ),
+    "a child's state": (MLP, f"{MLP} * self.mlp.calls"),
+    "a list that a child fills": (
+        MLP,
+        "more = []; hidden_states = self.mlp(hidden_states, more) + sum(more)",
+    ),
     "a count of calls": (GATE, "self.gate_proj(x) * (CALLS.append(1) or 1 + (len(CALLS) > 6)))"),
 }
 
@@ -74,6 +79,12 @@ def copy_of_llama(monkeypatch, old="", new=""):
     source = "\n".join(inspect.getsource(unwrapped(name)) for name in COPIED)
     assert old in source
     source = source.replace(old, new) if old else source
+    if "mlp.calls" in new or "more" in new:
+        effects = "more.append(x); self.calls = getattr(self, 'calls', 1) % 3 + 1"
+        source = source.replace("(self, x):", f"(self, x, more=[]):\n        {effects}")
+        source = source.replace(
+            "class LlamaMLP(nn.Module):", "class LlamaMLP(nn.Module):\n    calls = 1"
+        )
     home = types.ModuleType("modeling_alpaca")
     vars(home).update(vars(modeling_llama) | {"__name__": home.__name__, "GAIN": 1, "CALLS": []})
     monkeypatch.setitem(sys.modules, home.__name__, home)
@@ -174,6 +185,42 @@ class OwnBlock(torch.nn.Module):
     def forward(self, x):
         gate, up = torch.chunk(self.a(x), 2, dim=-1)
         return self.b(up * torch.nn.functional.gelu(gate))
+
+
+class InPlace(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.block = modeling_llama.LlamaRMSNorm(8), OwnBlock()
+
+    def forward(self, x):
+        h = x * 2
+        h += self.block(self.norm(h))
+        return h
+
+
+def test_a_residual_may_be_added_in_place_after_a_16_bit_norm():
+    stock, x = InPlace().bfloat16(), torch.randn(5, 8).bfloat16().requires_grad_()
+    mt.patch(ours := copy.deepcopy(stock))
+    got, expected = (torch.autograd.grad(m(x).sum(), x)[0] for m in (copy.deepcopy(ours), stock))
+    assert_close(got, expected, 3e-2)
+    assert "rms_norm" in ours_in(lambda: ours(x))
+
+
+def test_a_forward_finds_the_type_of_its_head():
+    class Own(modeling_llama.LlamaForCausalLM):
+        def forward(self, x):
+            return self.lm_head(x) if isinstance(self.lm_head, torch.nn.Linear) else x
+
+    class Several(modeling_llama.LlamaForCausalLM):
+        def forward(self, x):
+            return self.lm_head[0](x)
+
+    own, several, x = Own(build("llama").config), Several(build("llama").config), torch.randn(1, 64)
+    several.lm_head = torch.nn.ModuleList([several.lm_head])
+    for model in own, several:
+        expected = model(x)
+        mt.patch(model)
+        assert_close(model(x), expected)
 
 
 def test_a_norm_and_an_mlp_in_other_words(device):

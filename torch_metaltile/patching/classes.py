@@ -20,7 +20,7 @@ from .read import readings
 from .read.blocks import Refusal
 from .read.code import OUR_FORWARD, notice_replaced_code
 from .read.modules import all_must_be_called, forward_is_its_class, own_code
-from .run.route import PATCH, Patch
+from .run.route import MAY_BE_OVERWRITTEN, PATCH, Patch
 from .run.routes import routes_of
 
 # docs/architecture.md describes the pickle's format.
@@ -47,6 +47,7 @@ def attach(module: nn.Module, ledger: Ledger, fused_loss: bool) -> None:
 def detach(module: nn.Module) -> None:
     """Undoes `attach`. If it is interrupted, the module still works and it can be called again."""
     vars(module).pop(PATCH, None)
+    vars(module).pop(MAY_BE_OVERWRITTEN, None)
     # If another class has been derived from ours, as FSDP2 does, ours cannot be taken out.
     if OUR_FORWARD in vars(type(module)):
         if "forward" in vars(module) and forward_is_its_class(module):
@@ -141,7 +142,7 @@ def _forward_over(base: type[nn.Module]) -> Callable[..., object]:
 def _fused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """The result of the fused forward, or None if the original has to run."""
     patch: Patch | None = module.__dict__.get(PATCH)
-    if patch is None or not patch.routes or all_must_be_called():
+    if patch is None or not patch.routes or (all_must_be_called() and patch.routes[0].steps_aside):
         return None
     notice_replaced_code()
     try:

@@ -6,8 +6,9 @@ from torch import nn
 
 from .admit.ledger import Ledger, PatchWarning
 from .classes import attach, detach
+from .read.code import code_of
 from .report import Report
-from .run.route import PATCH
+from .run.route import MAY_BE_OVERWRITTEN, PATCH
 
 
 def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
@@ -22,6 +23,10 @@ def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:
     for module in model.modules():
         earlier = vars(module).get(PATCH)
         attach(module, earlier.ledger if earlier else fresh, fused_loss)
+    for module in filter(_may_write_in_place, model.modules()):
+        for inner in module.modules():
+            if PATCH in vars(inner):
+                vars(inner)[MAY_BE_OVERWRITTEN] = True
     patches = [patch for module in model.modules() if (patch := vars(module).get(PATCH))]
     if not any(patch.routes for patch in patches):
         rest = "only `generate` is faster, by replay" if patches else "it runs as before"
@@ -35,6 +40,14 @@ def unpatch(model: nn.Module) -> None:
     _require_module("unpatch", model)
     for module in model.modules():
         detach(module)
+
+
+def _may_write_in_place(module: nn.Module) -> bool:
+    """Transformers' own models train in float32 too, where a norm's input must be left as it is."""
+    code = code_of(type(module))
+    return code.writes and not code.stock.__module__.startswith(
+        ("transformers.", "torch.", "peft.")
+    )
 
 
 def _require_module(caller: str, model: object) -> None:

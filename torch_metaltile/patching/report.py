@@ -103,7 +103,8 @@ class Report:
         for name, ledger in self._generators:
             lines.append(f"1 x {name}: generate, with its step recorded and replayed")
             outcomes = ledger.generations or ("ready, for greedy choice and sampling",)
-            lines += [f"    {outcome}" for outcome in outcomes]
+            lines += [f"    earlier: {outcome}" for outcome in outcomes[:-1]]
+            lines.append(f"    {outcomes[-1]}")
         lines = lines or ["Nothing was patched."]
         lines += [
             f"{count} x {name}: left as it was, since {reason}"

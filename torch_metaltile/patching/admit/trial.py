@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from ... import machine, timing
-from ..._native import catalogue
+from ..._native import CompilerError, catalogue
 from ...ops import DEVICES
 from ...ops.unary import neg
 from ..read.code import Code, code_of
@@ -90,10 +90,16 @@ def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> V
     faster.
     """
     with _apart(setting):
+        code = code_of(type(real))
+        try:
+            expected = _outcome(fusion, _original, real, code, setting)
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError | CompilerError):
+                raise
+            return Verdict(False, "its own code needs other arguments than a trial gives")
         if setting.device.type == "cpu":
-            code = code_of(type(real))
             catalogue.prepare_cpu_for([lambda: _outcome(fusion, fusion.ours, real, code, setting)])
-        verdict = Verdict(True, f"agrees to {_compare(fusion, real, setting):.0e}")
+        verdict = Verdict(True, f"agrees to {_compare(fusion, real, setting, expected):.0e}")
         # The real shapes may need other kernels than the specimen's, and decide the speed.
         rivals = fusion.rivals(real, Draw(setting)) if rehearse else None
         if rivals is None:
@@ -117,20 +123,25 @@ def _original(module: nn.Module, x: Tensor, given: Arguments) -> object:
         logger.disabled = was
 
 
-def _compare(fusion: Fusion, real: nn.Module, setting: Setting) -> float:
+def _compare(fusion: Fusion, real: nn.Module, setting: Setting, expected: list[object]) -> float:
     code, tolerance = code_of(type(real)), _tolerance(setting)
 
     ours = _outcome(fusion, fusion.ours, real, code, setting)
-    expected = _outcome(fusion, _original, real, code, setting)
     if _outline(ours) != _outline(expected):
         raise Disagreement("its results or calls differ in form from the original's")
     difference = _difference(ours, expected)
     if not difference <= tolerance and setting.device.type == "mps":
         # Several of torch's own MPS ops have been wrong, so the CPU decides.
         on_cpu = setting._replace(device=torch.device("cpu"))
-        difference = _difference(ours, _outcome(fusion, _original, real, code, on_cpu))
+        difference = _difference(ours, expected := _outcome(fusion, _original, real, code, on_cpu))
+    is_rounded = setting.autocast is not None or setting.dtype != torch.float32
+    if not difference <= tolerance and is_rounded and setting.gradients:
+        # A few sums, such as the gradient of the heads' decays, do not average rounding out.
+        wide = setting._replace(dtype=torch.float32, weight_dtype=torch.float32, autocast=None)
+        _compare(fusion, real, wide, _outcome(fusion, _original, real, code, wide))
+        difference = _difference(ours, expected, vectors=False)
     if not difference <= tolerance:
-        raise Disagreement(f"differs from the original by {difference:.1e}, over {tolerance:.0e}")
+        raise Disagreement(f"differs from the original by {difference:.1e}, over {tolerance:.1e}")
     return difference
 
 
@@ -179,11 +190,11 @@ def _outline(values: list[object]) -> list[object]:
     return [(y.dtype, tuple(y.shape)) if isinstance(y, Tensor) else y for y in values]
 
 
-def _difference(ours: list[object], theirs: list[object]) -> float:
+def _difference(ours: list[object], theirs: list[object], vectors: bool = True) -> float:
     """The largest relative RMS difference, or NaN."""
     errors = [
         (got.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
         for got, expected in zip(ours, theirs, strict=True)
-        if isinstance(got, Tensor) and isinstance(expected, Tensor)
+        if isinstance(got, Tensor) and isinstance(expected, Tensor) and (vectors or got.dim() > 1)
     ]
     return float(torch.stack(errors).max())

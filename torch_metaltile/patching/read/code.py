@@ -73,6 +73,8 @@ class Code:
     gate_parameter: str = ""
     # Whether the forward may change a tensor in place.
     writes: bool = False
+    # The names that it reads in the first argument of an `isinstance` or a `type`.
+    types_tested: frozenset[str] = frozenset()
     # What readings.py has made of the class's graphs.
     readings: dict[object, list[Any]] = field(default_factory=dict)
 
@@ -256,6 +258,12 @@ def _may_write(code: CodeType) -> bool:
     )
 
 
+def _types_tested(code: CodeType) -> frozenset[str]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD")]
+    tests = [i for i, name in enumerate(names) if name in ("isinstance", "type")]
+    return frozenset(name for i in tests for name in names[i + 1 : i + 3] if isinstance(name, str))
+
+
 def _own_forward(inspection: _Inspection, stock: type, cls: type) -> FunctionType | None:
     """That of a class from outside the libraries, under any of transformers' decorators."""
     inspection.watch(cls, "__call__")
@@ -318,4 +326,5 @@ def _inspect(subject: Callable[..., object]) -> Code:
         (*(name for name in parameters if name not in flags), *in_kwargs),
         gate.co_varnames[1] if gate and gate.co_argcount > 1 else "",
         _may_write(code),
+        _types_tested(code),
     )

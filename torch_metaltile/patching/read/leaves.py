@@ -1,5 +1,6 @@
 """Reads `nn.Linear` projections into blocks, or raises `Refusal`."""
 
+import torch
 from torch import Tensor, nn
 
 from .blocks import Projection, Refusal
@@ -12,14 +13,14 @@ def projections(parent: nn.Module, *names: str) -> list[Projection]:
 
     A decode step reads these more than anything else, so a plain one skips the slower `bypass`.
     """
-    linear_is_own = code_of(nn.Linear).refusal is None
+    may_skip = code_of(nn.Linear).refusal is None and not torch.is_grad_enabled()
     children, attributes = parent._modules, parent.__dict__
     found: list[Projection] = []
     for name in names:
         module = children.get(name)
         if not (
             type(module) is nn.Linear
-            and linear_is_own
+            and may_skip
             and is_bare(module.__dict__)
             and name not in attributes
         ):

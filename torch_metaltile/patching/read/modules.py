@@ -1,8 +1,10 @@
 """Checks that a fusion may skip a module's call: no hook, adapter or foreign code would be lost."""
 
 import sys
+import weakref
 from collections.abc import Mapping
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ ALL_ARE_CALLED = "there is a hook on all modules, or a function mode is on"
 _RECORDERS = "transformers.utils.output_capturing"
 _HARMLESS_MODES = ("torch.utils._device", "torch_metaltile.replay.recorder")
 LORA = "peft.tuners.lora.layer"
+# The modules that had a hook at their last forward call with gradients.
+_hooked_in_training: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def all_must_be_called() -> bool:
@@ -66,7 +70,7 @@ def bypass(parent: nn.Module, name: str, origin: str | None) -> tuple[nn.Module,
         raise Refusal(f"{name} has a LoRA adapter that is not merged")
     if source != origin and origin is not None and not adapted:
         raise unexpected(module, name)
-    if not is_bare(state):
+    if not is_bare(state) or (torch.is_grad_enabled() and _may_have_had_hook(module)):
         _require_harmless(module, name)
     code = own_code(module, name)
     if not adapted:
@@ -94,8 +98,23 @@ def has_hook(module: nn.Module) -> bool:
     return bool(module._forward_hooks) and not _only_idle_recorders(module)
 
 
+def _may_have_had_hook(module: nn.Module) -> bool:
+    return not is_dynamo_compiling() and module in _hooked_in_training
+
+
+def _had_hook(module: nn.Module) -> bool:
+    """A checkpointed layer must run again as it ran first, though the hook has gone or is idle."""
+    found = has_hook(module)
+    if is_dynamo_compiling() or not torch.is_grad_enabled():
+        return found
+    if torch._C._current_graph_task_id() != -1:
+        return found or module in _hooked_in_training
+    (_hooked_in_training.add if found else _hooked_in_training.discard)(module)
+    return found
+
+
 def _require_harmless(module: nn.Module, name: str) -> None:
-    if has_hook(module):
+    if _had_hook(module):
         raise Refusal(f"{name} has a hook")
     if "forward" in module.__dict__ and not forward_is_its_class(module) and not from_hub(module):
         raise Refusal(f"{name} has its own forward, from {author_of(module.forward)}")
@@ -146,10 +165,17 @@ def _only_idle_recorders(module: nn.Module) -> bool:
         getattr(hook, "__module__", None) != _RECORDERS for hook in module._forward_hooks.values()
     ):
         return False
-    return not is_recording()
+    return not any(is_recording(_recorded_by(hook)) for hook in module._forward_hooks.values())
 
 
-def is_recording() -> bool:
-    """Whether this call of a transformers model collects hidden states, attentions or the like."""
+def _recorded_by(hook: Any) -> str | None:
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
+    return cells["key"].cell_contents if "key" in cells else None
+
+
+def is_recording(key: str | None = None) -> bool:
+    """Whether this call of a transformers model collects that output, or without a key any."""
     collector = getattr(sys.modules[_RECORDERS], "_active_collector", None)
-    return collector is None or bool(collector.get())
+    if collector is None:
+        return True
+    return key in (collector.get() or ()) if key else bool(collector.get())

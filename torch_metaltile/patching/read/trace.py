@@ -262,6 +262,9 @@ class Tracer:
         if isinstance(real, nn.Module) and isinstance(getattr(type(real), name, None), property):
             raise Refusal(f"reads {'.'.join(path)}, which is computed")
         value = getattr(real, name, ABSENT)
+        was_called = any(node.op == "call" and node.name == path[0] for node in self._nodes)
+        if was_called and len(path) > 1 and (value is ABSENT or _is_plain(value)):
+            raise Refusal(f"reads {'.'.join(path)} after a call that may have set it")
         if value is ABSENT:
             self._attributes[path] = ABSENT
             raise AttributeError(name)
@@ -292,6 +295,8 @@ class Tracer:
         name = holder._node.name
         if not isinstance(holder._real, nn.Module) or not name.isidentifier():
             raise Refusal(f"calls {name or 'itself'}")
+        if any(type(each) in (list, dict) for each in (*args, *kwargs.values())):
+            raise Refusal(f"gives {name} a list or a dict, which that may change")
         return self.add("call", *args, kwargs=kwargs, name=name, kind=_kind(holder._real))
 
 

@@ -101,8 +101,8 @@ def attend(
         return None
     options = _obeyed(function, kwargs)
     # Under autocast the op converts them, as torch's does.
-    is_one_dtype = q.dtype == k.dtype == v.dtype or torch.is_autocast_enabled(q.device.type)
-    if options is None or k.shape != v.shape or not is_one_dtype:
+    is_autocast = torch.is_autocast_enabled(q.device.type)
+    if options is None or k.shape != v.shape or not (q.dtype == k.dtype == v.dtype or is_autocast):
         return None
     softcap, sinks = options["softcap"], options["sinks"]
     if not is_sdpa and softcap is None and sinks is None:
@@ -120,7 +120,13 @@ def attend(
         causal, window, mask = _simplified(mask, kwargs.get("sliding_window"))
     if is_sdpa and not auto_takes_kernel(q, k, v, mask, causal, window=window):
         return None
-    y = attention(q, k, v, mask, is_causal=causal, window=window, **options)
+    if not is_sdpa and is_autocast:
+        # Autocast would round the mask's least number to -inf, which eager attention does not.
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        with torch.autocast(q.device.type, enabled=False):
+            y = attention(q, k, v, mask, is_causal=causal, window=window, **options)
+    else:
+        y = attention(q, k, v, mask, is_causal=causal, window=window, **options)
     return ((y.transpose(1, 2), None),)
 
 
@@ -136,8 +142,10 @@ def _simplified(mask: Tensor, window: int | None) -> tuple[bool, int | None, Ten
 
     Finding them waits for the device, so the layers that share a mask share them too.
     """
-    found = mask.__dict__.setdefault("_metaltile_reach", {})
-    key = window, 0 if mask.is_inference() else mask._version
+    if mask.is_inference():  # nothing would show a change to it
+        found, key = {}, (window, 0)
+    else:
+        found, key = mask.__dict__.setdefault("_metaltile_reach", {}), (window, mask._version)
     if key not in found and not mask.requires_grad and mask.shape[-2] == mask.shape[-1]:
         is_bool = mask.dtype == torch.bool
         seen = mask if is_bool else mask > torch.finfo(mask.dtype).min

@@ -167,6 +167,8 @@ class HeadRoute(Route[Projection]):
         """The forward gets another `self`, of another class."""
         if code.refusal is None and "lm_head" not in code.names:
             raise Refusal("its forward does not name lm_head")
+        if "lm_head" in code.types_tested:
+            raise Refusal("its forward tests the type of lm_head")
         if code.names & {"super", "__class__"} or "_CAN_RECORD_REGISTRY" in code.decorated_with:
             raise Refusal("its forward depends on its class")
 
@@ -311,7 +313,7 @@ class _Model:
 
     def __getattr__(self, name: str) -> object:
         call = self._call
-        if name == "lm_head":
+        if name == "lm_head" and hasattr(call.model.lm_head, "in_features"):
             return _LanguageHead(call)
         return getattr(call if name == "loss_function" else call.model, name)
 

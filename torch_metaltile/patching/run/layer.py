@@ -199,7 +199,9 @@ class _HalfRoute(Route[Half]):
     def read(self, module: nn.Module, code: Code) -> Half:
         halves = [self.half(module, each, None, (), {}) for each in self._branches(module, code)]
         if not halves:
-            raise Refusal("its forward does not have such a branch in one piece")
+            raise Refusal(
+                "its forward does not call such a block on a norm's result, or add it back"
+            )
         return halves[0]
 
     def _norm(self, layer: nn.Module, branch: Branch, weight: Tensor) -> Norm | None:

@@ -12,7 +12,7 @@ from ..read import norms as read
 from ..read.blocks import Norm
 from ..read.code import Code
 from ..read.modules import parameter
-from .route import Route
+from .route import MAY_BE_OVERWRITTEN, Route
 
 
 def _result_dtype(norm: Norm, dtype: torch.dtype) -> torch.dtype:
@@ -58,7 +58,9 @@ class NormRoute(Route[Norm]):
         return x.dtype if block.weight is None else block.weight.dtype
 
     def run(self, module: nn.Module, block: Norm, x: Tensor, given: Arguments) -> Tensor:
-        return normalised(block, x)
+        # The original keeps its float32 copy for the backward pass, where the op keeps x itself.
+        must_copy = MAY_BE_OVERWRITTEN in module.__dict__ and x.requires_grad
+        return normalised(block, x.clone() if must_copy and x.dtype.itemsize == 2 else x)
 
 
 class GatedNormRoute(NormRoute):

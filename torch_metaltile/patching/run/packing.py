@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from ...generation.request import CACHE_NAMES
 from ..admit.specimens import Arguments, Specimen
 from ..read.code import Code
+from ..read.modules import ALL_ARE_CALLED, all_must_be_called
 from .route import Patch, Route
 
 # About the fewest tokens for which a run of sequences is worth its states.
@@ -30,6 +31,8 @@ def _text_positions(positions: Tensor | None) -> Tensor | None:
 def _marked_starts(given: Arguments, rows: Tensor) -> Tensor | None:
     """True at each sequence's first token, by `cu_seq_lens_q` or `seq_idx`."""
     (B, T), ends, ids = rows.shape[:2], given.get("cu_seq_lens_q"), given.get("seq_idx")
+    if ids is not None and tuple(ids.shape) not in ((B, T), (1, T)):
+        raise ValueError(f"seq_idx must have the shape {(B, T)}, but has {tuple(ids.shape)}")
     if ends is not None:
         if not is_compiling():
             cuts = ends.tolist()
@@ -59,8 +62,11 @@ def _starts_by_position(model: nn.Module, given: Arguments, rows: Tensor) -> Ten
     if positions is None or any(given.get(n) is not None for n in ("attention_mask", *CACHE_NAMES)):
         return None
     wants_cache = _wants_cache(model, given)
-    # A compiled call cannot look at the positions, and so takes one with a cache to be unpacked.
-    if wants_cache and (given.get("use_cache") or is_compiling()):
+    if wants_cache and given.get("use_cache"):
+        return None
+    if wants_cache and is_compiling():  # which cannot choose by the positions
+        rises = (positions.diff() > 0).all().cpu()
+        torch._assert_async(rises, "under torch.compile, packed rows need use_cache=False")
         return None
     # With a cache that was not asked for, a gap is still within one sequence, as it is for stock.
     breaks = positions.diff() <= 0 if wants_cache else positions.diff() != 1
@@ -81,6 +87,7 @@ class PackingRoute(Route[nn.Module]):
     fuses = "packed rows, kept apart"
     when = "calls that mark them by position_ids, cu_seq_lens_q or seq_idx"
     specimen = Specimen()
+    steps_aside = False
 
     def read(self, module: nn.Module, code: Code) -> nn.Module:
         """The original runs, with more arguments, so there is nothing to read or to try."""
@@ -98,6 +105,9 @@ class PackingRoute(Route[nn.Module]):
             _require_plain(given)
         elif (starts := _starts_by_position(module, given, rows)) is None:
             return None
+
+        if all_must_be_called():
+            raise ValueError(f"packed rows need the fused linear attention, but {ALL_ARE_CALLED}")
 
         (B, T), positions = starts.shape, given.get("position_ids")
         ids = starts.cumsum(1, dtype=torch.int32) - 1

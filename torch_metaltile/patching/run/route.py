@@ -30,6 +30,8 @@ WHEN_DECODING = (
 
 # The attribute that holds a module's `Patch`. Without it, our forward only calls the original.
 PATCH = "_metaltile"
+# A module has this attribute if a forward around it may write to its input after the call.
+MAY_BE_OVERWRITTEN = "_metaltile_may_be_overwritten"
 
 
 class Patch(NamedTuple):
@@ -48,6 +50,8 @@ class Route(Generic[Block]):
     fuses: str
     # Which calls it is for, if not all.
     when = ""
+    # Whether it is left out while something has to see every module's call.
+    steps_aside = True
     # Builds the small module on which this route is compared with the original.
     specimen: Specimen
 
