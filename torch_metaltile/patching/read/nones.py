@@ -32,7 +32,7 @@ def _require_sure(value: object) -> None:
 
 
 def _at_each_line(frame: FrameType, event: str, result: object) -> Any:
-    for name in _tested(frame.f_code) & frame.f_locals.keys():
+    for name in frame.f_locals.keys() & _tested(frame.f_code):
         _require_sure(frame.f_locals[name])
     return _at_return(frame, event, result) and _at_each_line
 
