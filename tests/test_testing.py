@@ -61,6 +61,32 @@ def test_a_wrong_gradient_a_changed_input_and_a_wrong_shape_are_found():
         assert_matches(lambda a, b: (a, b), x, x, reference=product)
 
 
+def test_a_result_must_have_the_references_dtype():
+    x = torch.randn(20)
+    with pytest.raises(AssertionError, match=r"^the result is torch.bfloat16, .* torch.float32"):
+        assert_matches(lambda x: x.exp().bfloat16(), x, reference=torch.exp)
+    assert_matches(lambda x: x.exp().bfloat16(), x, reference=lambda x: x.exp().bfloat16())
+
+
+def test_a_module_is_a_reference_and_is_left_as_it_was(device):
+    ours, theirs = mt.nn.LayerNorm(37).to(device), torch.nn.LayerNorm(37).to(device)
+    x, weight = torch.randn(3, 37).to(device), theirs.weight
+    weight.data = torch.randn(37).to(device)
+    with pytest.raises(AssertionError, match=r"^the result is wrong"):
+        assert_matches(ours, x, reference=theirs)
+    ours.load_state_dict(theirs.state_dict())
+    assert_matches(ours, x, reference=theirs, gradients=True)
+    assert (weight.dtype, weight.device, weight.grad) == (x.dtype, x.device, None)
+
+
+def test_float64_is_blamed_only_if_it_is_the_cause():
+    product = torch.ones(3, 3).matmul
+    with pytest.raises(RuntimeError, match=r"^assert_matches: the reference fails on float64"):
+        assert_matches(product, torch.ones(3, 3), reference=product)
+    with pytest.raises(RuntimeError, match=r"^mat1 and mat2 shapes"):
+        assert_matches(torch.neg, torch.ones(2, 2), reference=product)
+
+
 def test_what_cannot_be_checked_is_refused():
     with pytest.raises(TypeError, match="'exp' is not one of the package's ops"):
         assert_matches(torch.exp, torch.ones(2))

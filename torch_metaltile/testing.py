@@ -1,5 +1,6 @@
 """For users' tests: holds one call to float64, with the checker of the package's own tests."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ class _Standard:
     leaves_in: Leaves
     gradient: Kind = "like_eager"
     written: tuple[str, ...] = ()
+    # These two are for a reference of the user's: its form for float64, and its results' dtypes.
+    wide_reference: Function | None = None
+    dtypes: tuple[torch.dtype, ...] = ()
 
 
 def assert_matches(
@@ -46,9 +50,10 @@ def assert_matches(
 
     An op of the package's is held to its `mt.reference` in float64, within its
     [bounds](../accuracy.md#accuracy). Any other function needs a `reference` in plain torch, which
-    is run on the CPU on copies of the arguments: in float64, and as they are. The function may then
-    err twice as much as the second run, plus 1 ulp; in float32, or by 1e-5 of the largest value.
-    With `gradients`, those of the floating inputs are checked too. No input may change.
+    is run on the CPU on copies of the arguments: in float64, and as they are. A module is copied
+    likewise. The function must give the dtypes of the second run, and may err twice as much, plus
+    1 ulp; in float32, or by 1e-5 of the largest value. With `gradients`, those of the floating
+    arguments are checked too, but not those of a module's parameters. No input may change.
     """
     if "out" in kwargs:
         raise TypeError("assert_matches: leave out out=; the result is what is checked")
@@ -64,9 +69,14 @@ def assert_matches(
         raise AssertionError(
             f"there are {len(results)} results, and the reference has {len(standard.expected)}"
         )
-    for (name, got), expected in zip(results, standard.expected, strict=True):
+    for i, ((name, got), expected) in enumerate(zip(results, standard.expected, strict=True)):
         if not isinstance(got, Tensor):
             raise AssertionError(f"{name} is {type(got).__name__}, not a tensor")
+        if standard.dtypes and got.dtype != standard.dtypes[i]:
+            raise AssertionError(
+                f"{name} is {got.dtype}, but the reference gives {standard.dtypes[i]} for these "
+                "arguments; if that is meant, cast the reference's result"
+            )
         check(name, got, expected)
     if not gradients:
         return
@@ -81,6 +91,7 @@ def assert_matches(
             standard.leaves_in,
             layouts,
             standard.gradient,
+            wide_reference=standard.wide_reference,
         )
 
 
@@ -143,6 +154,24 @@ def _floating(arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
         yield from ((name, tensor) for tensor in tensors if tensor.is_floating_point())
 
 
+def _on_cpu(reference: Function, wide: bool) -> Function:
+    """A module has tensors of its own, which must follow the arguments."""
+    if not isinstance(reference, torch.nn.Module):
+        return reference
+    module = copy.deepcopy(reference).cpu()
+    return module.double() if wide else module
+
+
+def _in_float64(reference: Function, /, *args: object, **kwargs: object) -> object:
+    try:
+        return reference(*args, **kwargs)
+    except Exception as error:
+        raise RuntimeError(
+            f"assert_matches: the reference fails on float64 copies of the arguments: {error}\n"
+            "It must take float64. Pass the tensors that it uses as arguments, or give a module"
+        ) from error
+
+
 def _of_any(
     op: Function, reference: Function, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> _Standard:
@@ -154,7 +183,13 @@ def _of_any(
         given = [first, *rest.values()]
         return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
 
-    plain = partial(call, reference)
-    exact, eager = (invoke(plain, copy_to(arguments, "cpu", wide)) for wide in (True, False))
+    plain = partial(call, _on_cpu(reference, wide=False))
+    wide = partial(call, partial(_in_float64, _on_cpu(reference, wide=True)))
+    # This run comes first, so that float64 is blamed only for what fails in float64 alone.
+    eager = invoke(plain, copy_to(arguments, "cpu", wide=False))
+    exact = invoke(wide, copy_to(arguments, "cpu", wide=True))
     expected = [Expected("like_eager", a.double(), b) for a, b in zip(exact, eager, strict=True)]
-    return _Standard(partial(call, op), plain, arguments, expected, _floating)
+    dtypes = tuple(result.dtype for result in eager)
+    return _Standard(
+        partial(call, op), plain, arguments, expected, _floating, wide_reference=wide, dtypes=dtypes
+    )

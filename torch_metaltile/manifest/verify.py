@@ -123,8 +123,12 @@ def compare_gradients(
     kind: Kind,
     lay_out: Layout = Tensor.detach,
     several: bool = True,
+    wide_reference: Callable[..., object] | None = None,
 ) -> None:
-    """`outputs` gives their shapes and dtypes, for random incoming gradients."""
+    """`outputs` gives their shapes and dtypes, for random incoming gradients.
+
+    `wide_reference` stands in for a `reference` that does not itself take float64.
+    """
     if not (leaves := list(leaves_in(arguments))):
         return
     # In a tiny gradient the largest error, ours or eager's, is a matter of luck, so draw several.
@@ -136,7 +140,8 @@ def compare_gradients(
         for _ in range(count)
     ]
     ours = _gradients(leaves_in, function, mapped(arguments, Tensor.detach), draws, lay_out)
-    exact = _gradients(leaves_in, reference, copy_to(arguments, "cpu", wide=True), draws)
+    wide = copy_to(arguments, "cpu", wide=True)
+    exact = _gradients(leaves_in, wide_reference or reference, wide, draws)
     eager = _gradients(leaves_in, reference, copy_to(arguments, "cpu", wide=False), draws)
     for (name, _), got, truth, rival in zip(leaves, ours, exact, eager, strict=True):
         stacked = (got, truth, rival)
