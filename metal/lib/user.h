@@ -6,6 +6,38 @@
 
 #include "params/user.h"
 
+// Metal's float constants, for the targets that lack them.
+#ifndef M_PI_F
+#define M_E_F 2.71828182846f
+#define M_LOG2E_F 1.44269504089f
+#define M_LOG10E_F 0.434294481903f
+#define M_LN2_F 0.69314718056f
+#define M_LN10_F 2.30258509299f
+#define M_PI_F 3.14159265359f
+#define M_PI_2_F 1.57079632679f
+#define M_PI_4_F 0.785398163397f
+#define M_1_PI_F 0.318309886184f
+#define M_2_PI_F 0.636619772368f
+#define M_2_SQRTPI_F 1.1283791671f
+#define M_SQRT2_F 1.41421356237f
+#define M_SQRT1_2_F 0.707106781187f
+#endif
+#ifndef MAXFLOAT
+#define MAXFLOAT 3.40282347e38f
+#endif
+#ifndef HUGE_VALF
+#define HUGE_VALF INFINITY
+#endif
+#ifndef FLT_MAX
+#define FLT_MAX 3.40282347e38f
+#endif
+#ifndef FLT_MIN
+#define FLT_MIN 1.17549435e-38f
+#endif
+#ifndef FLT_EPSILON
+#define FLT_EPSILON 1.19209290e-7f
+#endif
+
 #define PACK_FORMULA(op, formula)                             \
   template <int N, int K>                                     \
   INLINE Pack<N, K> operator op(Pack<N, K> a, Pack<N, K> b) { \

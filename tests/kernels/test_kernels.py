@@ -1,6 +1,7 @@
 """`mt.elementwise` and `mt.kernel`."""
 
 import functools
+import math
 import pickle
 import re
 import sys
@@ -143,6 +144,11 @@ FUNCTIONS = {
     "(a > 0) * b - (abs(a) < b && b != 2) + float(a == 1) * float(b)": lambda a, b: (
         (a > 0) * b - ((a.abs() < b) & (b != 2)).double() + (a == 1) * b
     ),
+    "2 * (a > 0) - !(a > 1)": lambda a, b: 2 * (a > 0) - (~(a > 1)).double(),
+    "! (a < b) * 2 + !!(b) + (!(b > 1)) * 4": lambda a, b: (
+        2 * ~(a < b) + (b != 0) + 4 * (b <= 1)
+    ).double(),
+    "M_PI_F * a + FLT_EPSILON": lambda a, b: math.pi * a + 2**-23,
     "select(a, 1.0f, a < b)": lambda a, b: a.where(~(a < b), 1),
 }
 
@@ -157,6 +163,20 @@ def test_every_function(device):
     for y, (text, function) in zip(got.cpu(), FUNCTIONS.items(), strict=True):
         exact = function(*torch.broadcast_tensors(a.double(), b.double()))
         assert_close(y.double(), exact, rtol=5e-6, atol=1e-6, equal_nan=True, msg=text)
+
+
+def test_metals_constants(device):
+    pi, info = math.pi, torch.finfo(torch.float32)
+    numbers = {"E": math.e, "LOG2E": math.log2(math.e), "LOG10E": math.log10(math.e)}
+    numbers |= {"LN2": math.log(2), "LN10": math.log(10), "SQRT2": 2**0.5, "SQRT1_2": 0.5**0.5}
+    numbers |= {"PI": pi, "PI_2": pi / 2, "PI_4": pi / 4, "1_PI": 1 / pi, "2_PI": 2 / pi}
+    constants = {f"M_{name}_F": value for name, value in numbers.items()}
+    constants |= {"M_2_SQRTPI_F": 2 / pi**0.5, "HUGE_VALF": math.inf, "MAXFLOAT": info.max}
+    constants |= {"FLT_MAX": info.max, "FLT_MIN": info.tiny, "FLT_EPSILON": info.eps}
+    chain = "".join(f"which == {i}.0f ? {name} : " for i, name in enumerate(constants))
+    op = mt.elementwise("constants", "which", f"{chain}0.0f")
+    got = op(torch.arange(len(constants) * 1.0).to(device))
+    assert_same_bits(got.cpu(), torch.tensor([*constants.values()]))
 
 
 def test_the_page_lists_the_functions_that_exist():
@@ -289,6 +309,21 @@ def test_a_compilers_error_names_the_users_line(device, capfd):
     # The simulator's compiler prints its errors.
     message = str(error.value) + capfd.readouterr().err
     assert re.search(rf"test_kernels\.py[:(]{line + 6}\b.*misspelt", message)
+
+
+@pytest.mark.parametrize("first", ["Sum sum = empty_sum()", "float k = 2", "if (C) add(a, (b), s)"])
+def test_a_missing_semicolon_before_a_loop_is_named(first):
+    source = f"\n{first}\nEACH_SLOT(s, team, P) store(y, s, load(x, s));"
+    with pytest.raises(ValueError) as error:
+        mt.kernel("t", source, "x[C]", "y[C]")
+    assert str(error.value) == f"t: source lacks a ';' after {first!r} (<source>:2)"
+
+
+@pytest.mark.parametrize(
+    "first", ["", "if (max(C, 1) > 0)", "if (C) {} else", "for (;;)", "#define TWO 2\n", "/* a */"]
+)
+def test_what_may_precede_a_loop_needs_no_semicolon(first):
+    mt.kernel("t", f"{first} EACH_SLOT(s, team, P) store(y, s, load(x, s));", "x[C]", "y[C]")
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,19 @@ class Code:
         code.refuse(r"""[;{}#\\"']|\A\s*\Z""", "must be one expression", what)
         return replace(code, text=_with_conversions(code.text))
 
+    @classmethod
+    def statements(cls, what: str, text: object) -> "Code":
+        """`EACH_SLOT` starts with a pragma, so a compiler blames our header for a `;` it lacks."""
+        code = cls.given(what, text)
+        if "#" in code.text:  # the user's own macros may stand for anything
+            return code
+        for loop in re.finditer(r"\bEACH_SLOT\b", code.text):
+            before = code.text[: loop.start()].rstrip()
+            if not _may_precede_a_statement(before):
+                line, last = code.line + before.count("\n"), before.splitlines()[-1].strip()
+                raise ValueError(f"{what} lacks a ';' after {last!r} ({code.file}:{line})")
+        return code
+
     def refuse(self, pattern: str, rule: str, what: str) -> None:
         if found := re.search(pattern, self.text):
             line = self.line + self.text.count("\n", 0, found.start())
@@ -58,11 +71,20 @@ class Code:
         return f'#line {self.line} "{file}"\n{before}{self.text}{after}\n#line 1 "<generated>"\n'
 
 
+def _may_precede_a_statement(text: str) -> bool:
+    if not text.endswith(")"):
+        return bool(re.search(r"(\A|[;{}:]|\belse|\bdo)\Z", text))
+    start = len(text) - 1
+    while text.count("(", start) < text.count(")", start):
+        start -= 1
+    return bool(re.search(r"\b(if|constexpr|for|while|EACH\w*)\s*\Z", text[:start]))
+
+
 def _with_conversions(text: str) -> str:
-    """`float(x)`, and a comparison that is used as a number, as calls of `_float` in user.h."""
+    """`float(x)`, and a comparison or `!(...)` used as a number, as calls of user.h's `_float`."""
     text = re.sub(r"\bfloat(?=\s*\()", "_float", text)
     starts: list[int] = []
-    numbers = []
+    insertions: list[tuple[int, str]] = []
     outline = ""  # the text so far, with what is inside closed brackets blanked
     for i, letter in enumerate(text):
         outline += letter
@@ -71,13 +93,16 @@ def _with_conversions(text: str) -> str:
         elif letter == ")":
             start = starts.pop()
             inside, before, after = outline[start:], text[:start].rstrip(), text[i + 1 :].lstrip()
-            compares = re.search(r"[<>]|[=!]=", inside) and "?" not in inside
+            negated = before.endswith("!")
+            before = before.rstrip("! \t\r\n")
+            is_truth = negated or (re.search(r"[<>!]|==", inside) and "?" not in inside)
             in_a_sum = before.endswith(tuple("+-*/")) or after.startswith(tuple("+-*/"))
-            if compares and in_a_sum and not re.search(r"\w$", before):
-                numbers.append(start)
+            if is_truth and in_a_sum and not re.search(r"\w$", before):
+                around = [(len(before), "_float("), (i + 1, ")")]
+                insertions += around if negated else [(start, "_float")]
             outline = outline[:start].ljust(i + 1)
-    for start in sorted(numbers, reverse=True):
-        text = f"{text[:start]}_float{text[start:]}"
+    for at, added in sorted(insertions, reverse=True):
+        text = text[:at] + added + text[at:]
     return text
 
 

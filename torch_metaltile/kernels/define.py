@@ -86,11 +86,11 @@ def kernel(
     """
     with _naming("kernel", name):
         signature = of_rows(inputs, outputs, backward is not None)
-        code = Code.given("source", source)
+        code = Code.statements("source", source)
         forward = _Pass(signature, [code], partial(text.rows, code=code))
         if backward is None:
             return _define(name, forward, None, [])
-        code = Code.given("backward", backward)
+        code = Code.statements("backward", backward)
         signature = backward_of_rows(signature, code.words)
         reverse = _Pass(signature, [code], partial(text.rows, code=code))
         return _define(name, forward, reverse, [each.name[1:] for each in signature.outputs])
