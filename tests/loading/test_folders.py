@@ -58,6 +58,15 @@ def test_a_width_that_the_group_does_not_divide_stays_dense_and_is_named(tmp_pat
     assert "model.layers.1.mlp.down_proj.weight" not in packed_weights(model)
     report = model.load_report
     assert "model.layers.1.mlp.down_proj" in report and "its width, 80" in report
+    assert "no group size fits" in report
+
+
+def test_many_dense_matrices_are_counted_and_a_group_size_is_offered(tmp_path):
+    small("llama", hidden_size=192, num_hidden_layers=4).save_pretrained(tmp_path)
+    reason = r"its width, 192, is no multiple of the group size, 128 \(group_size=64 would fit\)"
+    with pytest.warns(UserWarning, match=rf"{reason}\D*\d\d: (\S+ ){{3}}and \d\d more") as caught:
+        load(tmp_path, bits=4, group_size=128)
+    assert len(str(caught[0].message)) < 600
 
 
 @pytest.mark.parametrize("prefix", ["", "language_model.", "elsewhere."])

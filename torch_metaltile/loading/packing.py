@@ -27,8 +27,10 @@ def require_options(caller: str, bits: int, group_size: int) -> None:
 def why_not_packable(weight: Tensor, group_size: int) -> str | None:
     if weight.numel() == 0:
         return "it is empty"
-    if weight.shape[-1] % group_size:
-        return f"its width, {weight.shape[-1]}, is no multiple of the group size, {group_size}"
+    if (width := weight.shape[-1]) % group_size:
+        fitting = [size for size in GROUP_SIZES if width % size == 0]
+        advice = f"group_size={max(fitting)} would fit" if fitting else "no group size fits"
+        return f"its width, {width}, is no multiple of the group size, {group_size} ({advice})"
     if weight.is_meta:
         return "its values are not loaded"
     if not torch.stack(weight.aminmax()).isfinite().all():

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +17,12 @@ from .packing import pack, why_not_packable
 Progress = Callable[[int, int], object]
 # The most weights of a dense tensor that are converted, or on the device, at once.
 _SLICE = 1 << 24
+_MOST_NAMED = 3
+
+
+def _a_few(names: Collection[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join([*names][:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
 @dataclass
@@ -106,10 +112,12 @@ class Reading:
         if self._regrouped:
             before, after = (sum(sizes) for sizes in zip(*self._regrouped.values(), strict=True))
             notes.append(
-                f"{', '.join(self._regrouped)}: each is widened, since it joins two formats or its "
+                f"{_a_few(self._regrouped)}: each is widened, since it joins two formats or its "
                 f"groups cross heads that are reordered: from {before / 2**20:,.1f} MiB to "
                 f"{after / 2**20:,.1f} MiB, or {after / before:.2f} times"
             )
         for reason, names in self._dense.items():
-            notes.append(f"{', '.join(names)}: each stays dense, since {reason}")
+            notes.append(
+                f"a matrix stays dense if {reason}. That holds for {len(names)}: {_a_few(names)}"
+            )
         return notes
