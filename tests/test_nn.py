@@ -49,12 +49,17 @@ def test_the_loss_obeys_what_torchs_does(class_dim, shape, change):
     assert_close(ours(logits, target), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("attribute", [("weight", torch.ones(4)), ("label_smoothing", 0.1)])
-def test_the_linear_loss_refuses_what_it_cannot_obey(attribute):
-    module, x = mt.nn.LinearCrossEntropyLoss(), torch.ones(4, 4)
-    setattr(module, *attribute)
-    with pytest.raises(RuntimeError, match="not supported"):
-        module(x, x, torch.arange(4))
+@pytest.mark.parametrize("linear", [False, True])
+def test_class_weights_and_smoothing_take_the_kernel(linear, device):
+    hidden, matrix, target = torch.randn(6, 8), torch.randn(5, 8), torch.tensor([0, 4, -100] * 2)
+    theirs = torch.nn.CrossEntropyLoss(torch.rand(5) + 0.1, label_smoothing=0.1)
+    ours = (mt.nn.LinearCrossEntropyLoss if linear else mt.nn.CrossEntropyLoss)(label_smoothing=0.1)
+    ours.weight = theirs.weight
+    operands = (hidden, matrix) if linear else (hidden @ matrix.T,)
+    with mt.record_launches() as launches:
+        got = ours.to(device)(*(t.to(device) for t in (*operands, target)))
+    assert_close(got.cpu(), theirs(hidden @ matrix.T, target))
+    assert any(not launch.kernel.startswith("aten::") for launch in launches)
 
 
 def tangent(module, x):

@@ -141,7 +141,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
     Logits of more than two dimensions need `class_dim`: 1 for torch's `[batch, classes, ...]`, or
     -1 for a language model's `[..., classes]`. What the kernel does not take goes to torch:
-    `weight`, `label_smoothing`, probabilities as the target, float64, or `torch.func`.
+    probabilities as the target, float64, or `torch.func`.
     """
 
     class_dim: Literal[1, -1] | None = None
@@ -168,7 +168,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
                 f"(as in torch) or -1 (the last dimension), but is {self.class_dim!r}"
             )
         weight = getattr(self, "weight", None)
-        plain = weight is None and self.label_smoothing == 0 and not target.is_floating_point()
+        plain = not target.is_floating_point() and (weight is None or suits_our_ops(weight))
         class_dim = (self.class_dim or 1) if logits.dim() > 1 else 0
         if plain and suits_our_ops(logits) and target.dtype != torch.uint8:
             return cross_entropy(
@@ -176,6 +176,8 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
                 target,
                 ignore_index=self.ignore_index,
                 reduction=cast(Reduction, self.reduction),
+                label_smoothing=self.label_smoothing,
+                class_weight=weight,
             )
         if class_dim == -1:
             target = target.movedim(-1, 1) if target.is_floating_point() else target
@@ -194,20 +196,31 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 class LinearCrossEntropyLoss(torch.nn.Module):
     """`linear_cross_entropy` as a module. Unlike torch's, it is given the matrix at each call.
 
-    It has no class weights and no label smoothing, and raises if either is set.
+    For class weights, set the attribute `weight`, which is a buffer as in torch's loss.
     """
 
-    def __init__(self, *, ignore_index: int = -100, reduction: Reduction = "mean") -> None:
+    label_smoothing = 0.0  # for a pickle that lacks it
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
         super().__init__()
+        self.register_buffer("weight", None)
+        self.label_smoothing = label_smoothing
         self.ignore_index = ignore_index
         self.reduction = reduction
 
     def forward(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        if getattr(self, "weight", None) is not None or getattr(self, "label_smoothing", None):
-            raise RuntimeError(
-                "LinearCrossEntropyLoss: the attributes weight and label_smoothing are not "
-                "supported; mt.nn.CrossEntropyLoss takes both"
-            )
         return linear_cross_entropy(
-            hidden, weight, target, ignore_index=self.ignore_index, reduction=self.reduction
+            hidden,
+            weight,
+            target,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            class_weight=getattr(self, "weight", None),
         )
