@@ -37,7 +37,7 @@ def _build(root: Path, target: recipe.Target, plain: Path, objects: Path | None)
     compiler = toolchain.extension_compiler()
     say(
         f"building the extension for torch {version} in {plain.parent}; "
-        "this takes a minute or two, once"
+        "this takes a few minutes, once"
     )
     with tempfile.TemporaryDirectory(prefix="metaltile-") as temporary:
         folder = objects or Path(temporary)

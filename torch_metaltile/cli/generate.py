@@ -99,7 +99,7 @@ def run(name: str, device: str, dtype: str, prompt: str, tokens: int) -> int:
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError:
-        print("--model needs: pip install 'torch-metaltile[transformers]'", file=sys.stderr)
+        print("--model needs, in the clone: pip install '.[transformers]'", file=sys.stderr)
         return 1
     try:
         if is_packed(name):

@@ -24,7 +24,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json
 def _require_libraries(path: Path | None = None) -> None:
     for name in ("transformers", "gguf") if path and path.is_file() else ("transformers",):
         if importlib.util.find_spec(name) is None:
-            raise ImportError(f"loading needs {name}: pip install 'torch-metaltile[transformers]'")
+            raise ImportError(f"loading needs {name}; in the clone: pip install '.[transformers]'")
 
 
 def _device(given: torch.device | str | None) -> torch.device:
