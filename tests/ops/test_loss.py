@@ -9,6 +9,7 @@ from torch.profiler import profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_metaltile as mt
+import torch_metaltile.compiler  # registers the backend, where the package is not installed
 from benchmarks.memory import peak_bytes
 from torch_metaltile import machine
 from torch_metaltile.loading.packing import pack
