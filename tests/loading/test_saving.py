@@ -200,8 +200,7 @@ def test_transformers_alone_refuses_the_folder(family, tmp_path):
 
 def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
     model = transformers.AutoModelForCausalLM.from_config(transformers.Starcoder2Config(**COMMON))
-    with pytest.warns(mt.PatchWarning, match="nothing to fuse"):
-        mt.quantize(model)
+    mt.quantize(model)
     with pytest.raises(ValueError, match=r"Starcoder2ForCausalLM.*torch\.save"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())

@@ -237,6 +237,9 @@ class Step:
             got = tape.replay()[0]
             effects.take_back()
             expected = self._stock_step(twin(request.cache), self.length + 1)
-            trial.compare(got, expected, [model.dtype, *(t.dtype for t in self.cache.tensors())])
+            dtypes = [model.dtype, *(t.dtype for t in self.cache.tensors())]
+            if torch.is_autocast_enabled(kind := request.device.type):
+                dtypes.append(torch.get_autocast_dtype(kind))
+            trial.compare(got, expected, dtypes)
         self._has_effects |= effects.are_random or effects.wrote_tensor
         self._tapes[self.cache.layout(self._capacity())] = tape

@@ -52,8 +52,7 @@ def down(block: Experts, hidden: Tensor, ids: Tensor, weights: Tensor, *more: An
 
 
 def matrices_of(block: Experts) -> dict[str, Tensor]:
-    both = {"gate_up_proj": block.gate_up, "down_proj": block.down}
-    return {name: w.mT if block.transposed else w for name, w in both.items()}
+    return {"gate_up_proj": block.gate_up, "down_proj": block.down}
 
 
 def _few(block: Experts, x: Tensor) -> Setting | None:
