@@ -18,7 +18,7 @@ causal_conv1d:
     y: {shape: [B, C, S], dtype: T}
     last_state: {shape: [N if cu_seqlens else B, C, K - 1], dtype: T}
   rules:
-    - {holds: N > 0 or not cu_seqlens, broken_by: {N: 0}}
+    - {holds: N > 0 or not cu_seqlens, broken_by: {N: 0, cu_seqlens: true}}
   selects: {W: [float32], I: [int32]}
   one_launch: false
   helpers: [conv_forward, conv_backward]

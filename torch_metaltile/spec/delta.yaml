@@ -22,7 +22,7 @@ gated_delta_rule:
   rules:
     - {holds: VH % KH == 0, broken_by: {VH: 4, KH: 3}}
     - {holds: 0 < DK and DK <= 256, broken_by: {DK: 264}}
-    - {holds: N > 0 or not cu_seqlens, broken_by: {N: 0}}
+    - {holds: N > 0 or not cu_seqlens, broken_by: {N: 0, cu_seqlens: true}}
   selects: {G: [float32], W: [bfloat16], S: [2], VH: [1], DK: [15, 16, 136]}
   one_launch: false
   helpers: [gated_delta_rule_backward, sequence_bounds]
