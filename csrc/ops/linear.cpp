@@ -220,15 +220,24 @@ std::vector<Tensor> multi_linear_of(Call& call, bool composed, const NormedInput
   return outputs;
 }
 
+// The normed input of a gated product that has gradients. For a few tokens, packed weights multiply
+// float32 at no cost, and then no step is rounded but the last, as in the fused kernel.
+Tensor with_gradient(const NormedInput& input, const Weight& weight) {
+  const auto elements = input.x.sym_numel().maybe_as_int();
+  if (!weight.is_packed() || !elements || weight.sym_size(1) * MOST_TOKENS < *elements)
+    return input.normed();
+  return input.normed(at::kFloat).to(at::kFloat);
+}
+
 Tensor gated_linear_of(Call& call, bool composed, const NormedInput& input,
                        const Weight& gate_weight, const Weight& up_weight, const Gating& gating) {
   input.check_matrix(call, "gate_weight", gate_weight);
   up_weight.check(call, "up_weight", gate_weight.shape(), input.x.scalar_type());
   if (composed || !(input.x.is_meta() || suits_kernel(input, gate_weight))) {
-    const Tensor normed = input.normed();
+    const Tensor normed = composed ? with_gradient(input, gate_weight) : input.normed();
     const Tensor gate = gate_weight.linear(composed, normed),
                  up = up_weight.linear(composed, normed);
-    if (composed) return composed_gate(gating, gate, up);
+    if (composed) return composed_gate(gating, gate, up).to(input.x.scalar_type());
     const auto [activation, clamp] = gating;
     if (activation == ACTIVATION_CLAMPED_SILU)
       return call_op("clamped_silu_mul", {gate, up, clamp.alpha, clamp.limit})[0].toTensor();
