@@ -590,7 +590,7 @@ template <typename T, int D>
     result = o * gate;
     store(gated, stored_slot<S>(seat, blocks > 1), result);
   }
-  const Team team = {0, 0, 0, width, S::threads, tid, tid, true};
+  const Team team = {0, 0, 0, width, S::threads, tid, tid, true, false};
   const float scale =
       precise::rsqrt(across_team<Plus>(sum_of(squares), team, scratch) / float(width) + p.eps);
   for (uint block = 0; block < blocks; ++block) {

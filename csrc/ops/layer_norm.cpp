@@ -10,6 +10,9 @@ namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
+// About what a GPU reads of an input in the time that it waits for one access.
+constexpr int64_t BYTES_AHEAD = 3 << 18;
+
 // Each is undefined if absent.
 struct Terms {
   Tensor b, gate, weight, bias, scale, shift;
@@ -64,9 +67,10 @@ c10::DimVector runs_of(const Tensor& x, int64_t dims) {
 
 Repeated repeated(Launch& launch, const Tensor& modulation, const Tensor& x) {
   const int64_t dims = changing_dims(x, modulation);
-  if (dims == 0) return {launch.other_rows(modulation), UINT32_MAX};
+  if (dims == 0) return {launch.other_rows(modulation)};
   const Tensor runs = modulation.expand(runs_of(x, dims));
-  return {launch.other_rows(runs), uint32_t(x.numel() / runs.numel())};
+  const uint64_t reciprocal = UINT64_MAX / uint64_t(x.numel() / runs.numel());
+  return {launch.other_rows(runs), uint32_t(reciprocal), uint32_t(reciprocal >> 32)};
 }
 
 // The dtype that holds all of those that are given, or else `otherwise`.
@@ -98,6 +102,7 @@ Pair normalise(const char* op, const char* name, const Tensor& a, const Terms& t
   if (!needs_work(y)) return {residual, y};
   Launch launch(variant_for("layer_norm", sum, t, y.scalar_type()), y.device(),
                 Matrix::by_last_dimension(y.sizes()), Teams::on_whole_rows(LAYER_NORM_ELEMENTS));
+  const int64_t row_bytes = launch.grid().width * a.element_size();
   launch.run(LayerNormParams{.rows = launch.grid(),
                              .a = launch.rows(a),
                              .b = launch.rows(t.b),
@@ -108,7 +113,8 @@ Pair normalise(const char* op, const char* name, const Tensor& a, const Terms& t
                              .bias = launch.other_rows(t.bias),
                              .scale = repeated(launch, t.scale, a),
                              .shift = repeated(launch, t.shift, a),
-                             .eps = float(eps)});
+                             .eps = float(eps),
+                             .rows_ahead = uint32_t(BYTES_AHEAD / row_bytes + 1)});
   return {residual, y};
 }
 
@@ -133,11 +139,13 @@ Pair add_layer_norm(const Tensor& a, const Tensor& b, Optional weight, Optional 
   return normalise("add_layer_norm", "a", a, t, eps, out_dtype);
 }
 
-// `x` is what was normalised. The last three results are the float32 sums of dy * n(x), dy and
-// dx * b over all rows that share their modulation.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> layer_norm_backward(
-    const Tensor& grad, Optional grad_residual, const Tensor& x, Optional b, Optional gate,
-    Optional weight, Optional scale, Optional shift, double eps, std::array<bool, 5> wanted) {
+// `x` is what was normalised. The last result stacks those that are wanted of three float32 sums
+// over all rows that share their modulation: of dy * n(x), of dy and of dx * b.
+std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(const Tensor& grad, Optional grad_residual,
+                                                       const Tensor& x, Optional b, Optional gate,
+                                                       Optional weight, Optional scale,
+                                                       Optional shift, double eps,
+                                                       std::array<bool, 5> wanted) {
   Call call("layer_norm_backward");
   const Terms t = terms_of(b, gate, weight, {}, scale, shift);
   const Tensor passed = or_undefined(grad_residual), modulations[] = {t.gate, t.scale, t.shift};
@@ -153,30 +161,27 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> layer_norm_backward(
   Shape summed(row_shape(x));
   for (const Tensor& each : modulations)
     if (each.defined()) call.broadcast(summed, "a modulation", each);
-  Tensor sums[3];
-  const auto allocate_sums = [&](c10::SymIntArrayRef shape) {
-    for (int i = 0; i < 3; ++i)
-      if (wanted[2 + i]) sums[i] = call.empty(shape, at::kFloat);
-  };
-  if (!needs_work(x)) {
-    allocate_sums(summed);
-    return {dx, db, zeroed(sums[0]), zeroed(sums[1]), zeroed(sums[2])};
-  }
+  const int64_t count = wanted[2] + wanted[3] + wanted[4];
+  summed.insert(summed.begin(), count);
+  if (!needs_work(x)) return {dx, db, zeroed(call.empty(summed, at::kFloat))};
 
   const Variant& kernel = variant_for("layer_norm_backward", dtype, t, grad.scalar_type());
   const Matrix matrix = Matrix::by_last_dimension(x.sizes());
   const Teams teams = Teams::on_whole_rows(LAYER_NORM_BACKWARD_ELEMENTS);
   Teams resident = teams;
-  resident.resident = wanted[2] || wanted[3] || wanted[4];
+  resident.resident = count > 0;
   const int64_t dims = changing_dims(x, modulations);
   c10::DimVector shares = runs_of(x, dims);
   const int64_t runs = Matrix::by_last_dimension(shares).rows, rows_in_a_run = matrix.rows / runs;
   const int64_t teams_on_a_run =
       std::max<int64_t>(Launch(kernel, x.device(), matrix, resident).grid().count / runs, 1);
   if (teams_on_a_run > 1) shares[dims] = teams_on_a_run;
-  allocate_sums(c10::fromIntArrayRefSlow(shares));
-
   Launch launch(kernel, x.device(), Matrix::by_last_dimension(shares), teams);
+  shares.insert(shares.begin(), count);
+  const Tensor stacked = call.empty(c10::fromIntArrayRefSlow(shares), at::kFloat);
+  Tensor sums[3];
+  for (int i = 0, next = 0; i < 3; ++i)
+    if (wanted[2 + i]) sums[i] = stacked[next++];
   launch.costs(ceil_div(rows_in_a_run, teams_on_a_run));
   launch.run(LayerNormBackwardParams{.rows = launch.grid(),
                                      .dy = launch.other_rows(grad),
@@ -194,14 +199,24 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> layer_norm_backward(
                                      .rows_in_a_run = uint64_t(rows_in_a_run),
                                      .teams_on_a_run = uint32_t(teams_on_a_run),
                                      .eps = float(eps)});
-  for (Tensor& sum : sums)
-    if (sum.defined()) sum = summed_to(sum, c10::asIntArrayRefUnchecked(summed));
-  return {dx, db, sums[0], sums[1], sums[2]};
+  c10::DimVector result(c10::asIntArrayRefUnchecked(summed)), padded = result;
+  padded.insert(padded.begin() + 1, shares.size() - result.size(), 1);
+  return {dx, db, summed_to(stacked, padded).view(result)};
 }
 
 // Only the gate's gradient reads b.
 void keep_b_if_gated(c10::ArrayRef<c10::IValue> arguments, std::vector<std::string>& saves) {
   if (!arguments[7].isNone()) saves.push_back("b");
+}
+
+// The dtype that holds the gradients that are needed of these.
+ScalarType dtype_of_terms(const Backward& b, bool gated) {
+  std::optional<ScalarType> common;
+  for (const std::string_view name : {"weight", "bias", "scale", "shift", "gate"}) {
+    if ((gated || name != "gate") && b.needs(name))
+      common = c10::promoteTypes(common.value_or(b.dtype(name)), b.dtype(name));
+  }
+  return common.value_or(at::kFloat);
 }
 
 void gradient(Backward& b) {
@@ -225,13 +240,21 @@ void gradient(Backward& b) {
                gated ? b["gate"] : none, b["weight"], b["scale"], b["shift"], b["eps"], wanted});
   b.set(input, results[0]);
   if (add) b.set("b", results[gated]);
-  if (add) b.set("gate", results[4]);
+
+  // One cast serves all the sums, unless some are yet to be combined.
+  Tensor stacked = results[2].toTensor();
+  if (b["scale"].isNone() || (b["weight"].isNone() && b["bias"].isNone()))
+    stacked = stacked.to(dtype_of_terms(b, gated));
+  c10::IValue sums[3];
+  for (int i = 0, next = 0; i < 3; ++i)
+    if (wanted[2 + i]) sums[i] = stacked[next++];
+  if (add) b.set("gate", sums[2]);
 
   const auto scaled = [&](const c10::IValue& sum) {
     const Tensor& plain = sum.toTensor();
     return b["scale"].isNone() ? plain : plain.addcmul(plain, b["scale"].toTensor());
   };
-  const c10::IValue &dy_n = results[2], &dy = results[3];
+  const c10::IValue &dy_n = sums[0], &dy = sums[1];
   if (b.needs("weight")) b.set("weight", scaled(dy_n));
   if (b.needs("bias")) b.set("bias", scaled(dy));
   b.set("shift", dy);
@@ -256,7 +279,7 @@ DEFINE_OPS(ops) {
   ops.backward_op(
       "layer_norm_backward(Tensor grad, Tensor? grad_residual, Tensor x, Tensor? b, Tensor? gate,"
       " Tensor? weight, Tensor? scale, Tensor? shift, float eps, bool[5] wanted)"
-      " -> (Tensor d_x, Tensor d_b, Tensor dy_n, Tensor dy, Tensor dx_b)",
+      " -> (Tensor d_x, Tensor d_b, Tensor sums)",
       layer_norm_backward);
 }
 

@@ -15,22 +15,25 @@ struct Team {
   uint rank;  // this thread's index in the team
   uint tid;   // and in the threadgroup
   bool sums;  // see `summing`
+  bool once;  // see IN_EITHER_CASE
 };
 
-INLINE Team team_of(constant Rows& rows, uint group, uint tid) {
+// A kernel whose rows are never cut into pieces is spared some arithmetic if it says so.
+INLINE Team team_of(constant Rows& rows, uint group, uint tid, bool whole_rows = false) {
   const uint size_log2 = team_size_log2(rows.team_size_log2);
-  const uint block = rows.pieces == 1 ? group : rows.count == 1 ? 0 : group / rows.pieces;
+  const uint pieces = whole_rows ? 1 : rows.pieces;
+  const uint block = pieces == 1 ? group : rows.count == 1 ? 0 : group / pieces;
   const uint64_t row = uint64_t(block) * rows.teams + (tid >> size_log2);
   Team team;
   team.row = row < rows.count ? row : 0;
-  team.piece = group - block * rows.pieces;
+  team.piece = group - block * pieces;
   team.column = uint64_t(team.piece) * rows.piece_width;
   const uint last_width = uint(rows.width - team.column);
-  team.width = row >= rows.count ? 0 : team.piece + 1 < rows.pieces ? rows.piece_width : last_width;
+  team.width = row >= rows.count ? 0 : team.piece + 1 < pieces ? rows.piece_width : last_width;
   team.size = 1u << size_log2;
   team.rank = tid & (team.size - 1);
   team.tid = tid;
-  team.sums = false;
+  team.sums = team.once = false;
   return team;
 }
 
@@ -100,6 +103,12 @@ INLINE Slot<P> first_slot(Team team) {
   for (Slot<P> s = first_slot<P>(team); s.column < s.end; s.column += span_of(s, s.accesses))
 
 #include "loops.h"
+
+// Makes a copy of what follows for each value of `held`, which there is a constant: whether whole
+// rows take one turn. All of a threadgroup takes the same copy, so that may have barriers.
+#define IN_EITHER_CASE(held, team, P, rows) \
+  EACH(held, 2)                             \
+    if ((team.once = held) == takes_one_turn<P>(with_width(team, uint(rows.width))))
 
 struct Plus {
   static INLINE float combine(float a, float b) { return a + b; }

@@ -46,11 +46,13 @@ def test_each_modulation_broadcasts_in_its_own_way(scale, shift, gate, device):
     assert_matches(mt.add_layer_norm, a, b, **terms, gradients=True)
 
 
-def test_more_rows_than_teams(device):
-    rows = 45 if device == "cpu" else 300 if device == "mps" else 1500
-    a, b = torch.randn(2, 3, rows, 264).to(device, BF16)
-    scale, gate = torch.randn(2, 3, 1, 264).to(device, BF16)
-    assert_matches(mt.add_layer_norm, a, b, scale=scale, gate=gate, gradients=True)
+@pytest.mark.parametrize("width", [264, 263])
+def test_more_rows_than_teams(width, device):
+    """Some teams have no last row. Without eps, one that took a row of zeros would sum NaN."""
+    rows = 45 if device == "cpu" else 301 if device == "mps" else 1501
+    a, b = torch.randn(2, 3, rows, width).to(device, BF16)
+    scale, gate = torch.randn(2, 3, 1, width).to(device, BF16)
+    assert_matches(mt.add_layer_norm, a, b, eps=0.0, scale=scale, gate=gate, gradients=True)
 
 
 @pytest.mark.parametrize("odd", ["weight", "bias", "scale", "shift", "gate"])

@@ -15,7 +15,7 @@ constexpr uint64_t SERIAL_PIECE = 8192;
 
 Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
   uint64_t count = matrix.rows, width = matrix.width;
-  uint64_t size = 1, in_group = 1, piece = SERIAL_PIECE;
+  uint64_t size = 1, in_group = 1, piece = SERIAL_PIECE, resident = traits.resident_groups;
   if (traits.simd_width > 1) {
     // The size depends on the width alone, so a row's sum does not depend on the other rows.
     const uint32_t each =
@@ -26,9 +26,11 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
     const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
     in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
     piece = size * each;
+    // Twice the elements take twice the registers.
+    if (each > MAP_ELEMENTS) resident /= 2;
   }
   if (teams.whole_rows) piece = std::max<uint64_t>(width, 1);
-  if (teams.resident) count = std::min(count, traits.resident_groups * in_group);
+  if (teams.resident) count = std::min(count, resident * in_group);
   return {count,
           width,
           uint32_t(piece),

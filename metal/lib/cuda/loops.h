@@ -3,7 +3,10 @@
 // unused.
 #pragma once
 
-#define EACH_SLOT(s, team, P) EACH_MASKED_SLOT(s, team, P)
+// With `once`, the compiler sees that this is no loop.
+#define EACH_SLOT(s, team, P)                                               \
+  for (Slot<P> s = first_slot<P>(team); s.column < (team.once ? 1 : s.end); \
+       s.column += team.once ? 1 : span_of(s, s.accesses))
 #define EACH_SLOT_WITH(s, team, P, hint) EACH_SLOT(s, team, P)
 #define EACH_SUM(r, count) EACH(r, count)
 

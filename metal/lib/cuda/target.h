@@ -116,6 +116,10 @@ template <typename T>
 INLINE ushort to_bits(T, float x) {
   return ushort(to_word(T(), x, 0.0f));
 }
+// In the upper half of a word it needs no shift.
+INLINE real round_to(bfloat, real x) {
+  return __uint_as_float(to_word(bfloat(), 0.0f, x));
+}
 #else
 INLINE ushort to_bits(bfloat, float x) {
   const uint bits = __float_as_uint(x);

@@ -3,13 +3,13 @@
 
 // The most elements of a row that a GPU thread keeps in registers. A wider row is read three times.
 #define LAYER_NORM_ELEMENTS 32
-#define LAYER_NORM_BACKWARD_ELEMENTS 16
+#define LAYER_NORM_BACKWARD_ELEMENTS 32
 
 // An optional operand, each of whose rows serves `repeat` adjacent rows of the input.
 struct Repeated {
   Operand rows;
-  uint32_t repeat;
-  uint32_t unused;
+  uint32_t reciprocal_low; // the halves of (2^64 - 1) / repeat, or 0 if one row serves all
+  uint32_t reciprocal_high;
 };
 
 struct LayerNormParams {
@@ -24,7 +24,7 @@ struct LayerNormParams {
   Repeated scale;
   Repeated shift;
   float eps;
-  uint32_t unused;
+  uint32_t rows_ahead; // a team asks for the inputs of the row this far on
 };
 
 // The input's rows fall into runs that share their modulation, and several teams share each run.
