@@ -57,7 +57,10 @@ def record_launches() -> Iterator[Launches]:
 
 
 class _TorchOps(TorchDispatchMode):
-    NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "lift_fresh", "sym_")
+    NO_KERNEL = (
+        *("empty", "new_empty", "_unsafe_view", "lift_fresh"),
+        *("_local_scalar_dense", "sym_", "promote_types"),
+    )
 
     def __init__(self) -> None:
         super().__init__()

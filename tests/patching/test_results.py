@@ -139,7 +139,7 @@ def test_options_of_a_config(family, changes, device):
 
 
 @pytest.mark.parametrize(
-    ("family", "most"), [("llama", 12), ("qwen3", 12), ("gemma3", 12), ("qwen3_moe", 16)]
+    ("family", "most"), [("llama", 8), ("qwen3", 8), ("gemma3", 12), ("qwen3_moe", 10)]
 )
 def test_launches_a_layer(family, most, device):
     _, ours = pair(family, device, torch.bfloat16)

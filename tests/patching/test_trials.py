@@ -36,6 +36,20 @@ def test_a_model_with_nothing_to_fuse_gets_one_warning():
     assert len(caught) == 1 and report == "Nothing was patched."
 
 
+def test_the_report_opens_with_its_counts():
+    class OwnLayerNorm(torch.nn.Module):
+        def forward(self, x):
+            return x - x.mean(-1, keepdim=True)
+
+    model = torch.nn.Sequential(torch.nn.RMSNorm(8), torch.nn.LayerNorm(8), OwnLayerNorm())
+    report = mt.patch(model)
+    assert str(report).startswith("Fusions: 0 used, 2 ready, 0 off. Modules left as they were: 1.")
+    assert "1 x OwnLayerNorm: left as it was" in str(report)
+    model[1].forward = torch.tanh
+    model(torch.ones(2, 8))
+    assert str(report).startswith("Fusions: 1 used, 0 ready, 1 off.")
+
+
 def test_a_subclass_and_a_replaced_forward_are_left_and_reported():
     class LlamaRMSNorm(modeling_llama.LlamaRMSNorm):
         def forward(self, x):

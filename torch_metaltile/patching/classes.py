@@ -18,9 +18,9 @@ from . import generating
 from .admit.ledger import Ledger
 from .read import readings
 from .read.blocks import Refusal
-from .read.code import OUR_FORWARD, notice_replaced_code
+from .read.code import OUR_FORWARD, PATCH, notice_replaced_code
 from .read.modules import all_must_be_called, forward_is_its_class, own_code
-from .run.route import MAY_BE_OVERWRITTEN, PATCH, Patch
+from .run.route import MAY_BE_OVERWRITTEN, Patch
 from .run.routes import routes_of
 
 # docs/architecture.md describes the pickle's format.

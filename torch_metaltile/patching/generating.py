@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from .read.code import PATCH
 from .read.kept import keeping_readings
-from .run.route import PATCH
 
 # Transformers' other loops.
 _NOT_REPLAYED = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}

@@ -6,9 +6,9 @@ from torch import nn
 
 from .admit.ledger import Ledger, PatchWarning
 from .classes import attach, detach
-from .read.code import code_of
+from .read.code import PATCH, code_of
 from .report import Report
-from .run.route import MAY_BE_OVERWRITTEN, PATCH
+from .run.route import MAY_BE_OVERWRITTEN
 
 
 def patch(model: nn.Module, *, fused_loss: bool = True) -> Report:

@@ -12,13 +12,13 @@ from .admit.setting import Setting
 from .admit.trial import Verdict
 from .generating import has_loop
 from .read.blocks import Refusal
-from .read.code import OUR_FORWARD, author_of, notice_replaced_code, wrappers_of
+from .read.code import OUR_FORWARD, PATCH, author_of, notice_replaced_code, wrappers_of
 from .read.modules import ALL_ARE_CALLED, all_must_be_called, from_hub, own_code
-from .run.route import PATCH, Block, Patch, Route
+from .run.route import Block, Patch, Route
 from .run.routes import routes_of
 
 # The names of classes that a user would expect to be fused. The report lists those that are not.
-_NOTABLE = re.compile(r"RMSNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
+_NOTABLE = re.compile(r"RMSNorm|LayerNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
 _NO_WRAPPERS = {"torch", "torch_metaltile", "transformers", "functools"}
 
 
@@ -35,6 +35,12 @@ class Row:
     # Who has wrapped the modules' forward, and so decides which calls reach ours.
     wrappers: set[str] = field(default_factory=set)
     verdicts: dict[Setting, Verdict] = field(default_factory=dict)
+
+    def state(self) -> str:
+        used = {verdict.used for verdict in self.verdicts.values()}
+        if self.refusals.total() == self.modules or used == {False}:
+            return "off"
+        return "used" if used else "ready"
 
     def lines(self) -> list[str]:
         lines = [f"NOT in use on {count}: {reason}" for reason, count in self.refusals.items()]
@@ -98,8 +104,15 @@ class Report:
                     row.wrappers |= {author.partition(".")[0] for author in authors} - _NO_WRAPPERS
         return list(rows.values())
 
+    def _summary(self, rows: list[Row]) -> str:
+        states = Counter(row.state() for row in rows)
+        counts = ", ".join(f"{states[state]} {state}" for state in ("used", "ready", "off"))
+        return f"Fusions: {counts}. Modules left as they were: {self.left.total()}."
+
     def __repr__(self) -> str:
-        lines = [line for row in self.rows() for line in row.lines()]
+        rows = self.rows()
+        lines = [self._summary(rows)] if rows else []
+        lines += [line for row in rows for line in row.lines()]
         for name, ledger in self._generators:
             lines.append(f"1 x {name}: generate, with its step recorded and replayed")
             outcomes = ledger.generations or ("ready, for greedy choice and sampling",)

@@ -12,16 +12,11 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..._native import CompilerError
 from ..read import code
-from ..read.blocks import Refusal
 from ..tracing import run_while_tracing
 from . import trial
 from .setting import Setting
-from .trial import Disagreement, Fusion, Verdict
-
-# These errors say nothing about a fusion: they reach the caller, and the next call tries again.
-_NO_VERDICT = (CompilerError, torch.OutOfMemoryError, MemoryError)
+from .trial import Fusion, Verdict
 
 
 class PatchWarning(UserWarning):
@@ -92,11 +87,10 @@ class Ledger:
         trial.raise_earlier_errors(setting)
         try:
             known[setting] = trial.hold(subject.fusion(), real, setting, rehearse)
-        except _NO_VERDICT:
+        except trial.NO_VERDICT:
             raise
         except Exception as error:
-            cause = "" if isinstance(error, Disagreement | Refusal) else f"{type(error).__name__}: "
-            known[setting] = Verdict(False, cause + " ".join(str(error).split())[:300])
+            known[setting] = Verdict(False, trial.in_a_line(error))
             self._warn(subject, setting, known[setting].reason)
         return known[setting].used
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..read.code import code_of
+from ..read.code import PATCH, code_of
 
 # What `nn.Module` itself keeps, and what others put on an instance.
-_NOT_COPIED = {*vars(nn.Module()), "forward", "_compiled_call_impl", "_metaltile", "_hf_hook"}
+_NOT_COPIED = {*vars(nn.Module()), "forward", "_compiled_call_impl", PATCH, "_hf_hook"}
 
 
 def linear(inputs: int, outputs: int, like: Any) -> nn.Linear:

@@ -17,6 +17,7 @@ from ... import machine, timing
 from ..._native import CompilerError, catalogue
 from ...ops import DEVICES
 from ...ops.unary import neg
+from ..read.blocks import Refusal
 from ..read.code import Code, code_of
 from .draw import Draw, fill
 from .setting import Setting
@@ -25,6 +26,9 @@ from .specimens import Arguments, Specimen
 # The relative RMS difference allowed. In 16 bits it is six epsilons, since the original rounds
 # after every step.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 6 * 2.0**-10, torch.bfloat16: 6 * 2.0**-7}
+
+# These errors say nothing about a fusion: they reach the caller, and the next call tries again.
+NO_VERDICT = (CompilerError, torch.OutOfMemoryError, MemoryError)
 
 Forward = Callable[[nn.Module, Tensor, Arguments], object]
 
@@ -58,7 +62,10 @@ class Verdict(NamedTuple):
 class Disagreement(Exception):
     """The fusion's results are not the original's."""
 
-    pass
+
+def in_a_line(error: Exception) -> str:
+    cause = "" if isinstance(error, Disagreement | Refusal) else f"{type(error).__name__}: "
+    return cause + " ".join(str(error).split())[:300]
 
 
 def ops_take(setting: Setting) -> bool:
@@ -93,10 +100,11 @@ def hold(fusion: Fusion, real: nn.Module, setting: Setting, rehearse: bool) -> V
         code = code_of(type(real))
         try:
             expected = _outcome(fusion, _original, real, code, setting)
+        except NO_VERDICT:
+            raise
         except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError | CompilerError):
-                raise
-            return Verdict(False, "its own code needs other arguments than a trial gives")
+            reason = "its own code needs other arguments than a trial gives"
+            return Verdict(False, f"{reason} ({in_a_line(error)})")
         if setting.device.type == "cpu":
             catalogue.prepare_cpu_for([lambda: _outcome(fusion, fusion.ours, real, code, setting)])
         verdict = Verdict(True, f"agrees to {_compare(fusion, real, setting, expected):.0e}")

@@ -27,6 +27,8 @@ from .architectures import Architecture, architecture_of
 
 # A class that `patch` made has this attribute, which holds the forward that it was given.
 OUR_FORWARD = "_metaltile_forward"
+# The attribute that holds a module's `Patch`. Without it, our forward only calls the original.
+PATCH = "_metaltile"
 
 # The packages that may wrap a library's functions.
 _LIBRARIES = {

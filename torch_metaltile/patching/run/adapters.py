@@ -15,8 +15,8 @@ from ..admit.setting import setting_of
 from ..admit.specimens import Arguments
 from ..read.adapters import adapted, is_lora_on_packed
 from ..read.blocks import Adapted, Refusal
-from ..read.code import Code, code_of
-from .route import PATCH, Route, part
+from ..read.code import PATCH, Code, code_of
+from .route import Route, part
 
 
 def _run(block: Adapted, x: Tensor) -> Tensor:

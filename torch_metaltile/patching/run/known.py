@@ -6,8 +6,8 @@ The code that makes a model's masks is not traced, so it must be transformers' o
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..read.code import code_of
-from .route import PATCH, MixerRoute
+from ..read.code import PATCH, code_of
+from .route import MixerRoute
 
 _USUAL = {
     "attention_mask",

@@ -28,8 +28,6 @@ WHEN_DECODING = (
     "with gradients and autocast off"
 )
 
-# The attribute that holds a module's `Patch`. Without it, our forward only calls the original.
-PATCH = "_metaltile"
 # A module has this attribute if a forward around it may write to its input after the call.
 MAY_BE_OVERWRITTEN = "_metaltile_may_be_overwritten"
 
