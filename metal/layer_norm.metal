@@ -14,11 +14,11 @@ INLINE device const T* row_of(device const T* buffer, constant Repeated& operand
   return buffer + uint((next * operand.reciprocal_high + low) >> 32) * operand.rows.stride;
 }
 
-// EACH_ACCESS, without those that lie past the row's end. They would be a quarter of the arithmetic
-// on a row of 3072, of which these kernels have more than memory hides.
+// EACH_ACCESS, without those that lie past the row's end in the aligned form. They would be a
+// quarter of the arithmetic on a row of 3072, of which these kernels have more than memory hides.
 #define EACH_INSIDE(k, s, P) \
   EACH_ACCESS(k, s, P)       \
-    if (SIMD_WIDTH == 1 || s.whole || column_of(s, k) < s.end)
+    if (!ALIGNED || s.whole || column_of(s, k) < s.end)
 
 // Access k, for use in EACH_INSIDE. In the aligned form it has no mask, not even for `load_if`.
 template <typename P>
@@ -54,10 +54,6 @@ template <int N>
 INLINE real plus_products(real sum, Pack<N> a, Pack<N> b) {
   EACH(i, N) sum = fma(a.v[i], b.v[i], sum);
   return sum;
-}
-
-INLINE float total_of(LongSum sum) {
-  return sum_of(sum.earlier + sum.recent);
 }
 
 INLINE float inverse_spread(float mean_square, float mean, float eps) {

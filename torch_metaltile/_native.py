@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -37,7 +38,10 @@ def op_names() -> list[str]:
     return sorted(name for name in ours if "." not in name)
 
 
-extension = _load(matching_binary())
+_binary = matching_binary()
+extension = _load(_binary)
+# Torch stores a compiled backward under its forward graph, which an upgrade of ours leaves alike.
+torch.compiler.config.cache_key_tag += f"+metaltile{_binary.stem.rpartition('-')[0]}"
 catalogue = Catalogue(
     sources_in(source_root() / "metal"), cache_folder() / "kernels", extension.instruction_set()
 )

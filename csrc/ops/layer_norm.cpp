@@ -209,12 +209,16 @@ void keep_b_if_gated(c10::ArrayRef<c10::IValue> arguments, std::vector<std::stri
   if (!arguments[7].isNone()) saves.push_back("b");
 }
 
-// The dtype that holds the gradients that are needed of these.
-ScalarType dtype_of_terms(const Backward& b, bool gated) {
+// The dtype that one cast may give all the stacked sums. Those that are yet to be combined, or to
+// be summed further for a term of a smaller shape, stay in float32.
+ScalarType dtype_of_sums(const Backward& b, const Tensor& stacked, bool gated) {
+  if (b["scale"].isTensor() && (b["weight"].isTensor() || b["bias"].isTensor())) return at::kFloat;
   std::optional<ScalarType> common;
   for (const std::string_view name : {"weight", "bias", "scale", "shift", "gate"}) {
-    if ((gated || name != "gate") && b.needs(name))
-      common = c10::promoteTypes(common.value_or(b.dtype(name)), b.dtype(name));
+    if ((name == "gate" && !gated) || !b.needs(name)) continue;
+    if (b[name].toTensor().sym_numel() * stacked.sym_size(0) != stacked.sym_numel())
+      return at::kFloat;
+    common = c10::promoteTypes(common.value_or(b.dtype(name)), b.dtype(name));
   }
   return common.value_or(at::kFloat);
 }
@@ -241,10 +245,7 @@ void gradient(Backward& b) {
   b.set(input, results[0]);
   if (add) b.set("b", results[gated]);
 
-  // One cast serves all the sums, unless some are yet to be combined.
-  Tensor stacked = results[2].toTensor();
-  if (b["scale"].isNone() || (b["weight"].isNone() && b["bias"].isNone()))
-    stacked = stacked.to(dtype_of_terms(b, gated));
+  const Tensor stacked = results[2].toTensor().to(dtype_of_sums(b, results[2].toTensor(), gated));
   c10::IValue sums[3];
   for (int i = 0, next = 0; i < 3; ++i)
     if (wanted[2 + i]) sums[i] = stacked[next++];

@@ -220,8 +220,9 @@ std::vector<Tensor> multi_linear_of(Call& call, bool composed, const NormedInput
   return outputs;
 }
 
-// The normed input of a gated product that has gradients. For a few tokens, packed weights multiply
-// float32 at no cost, and then no step is rounded but the last, as in the fused kernel.
+// The normed input of a gated product that has gradients. For a few tokens, whose time goes on
+// reading packed weights, it is float32. No step is then rounded but the last, as in the fused
+// kernel.
 Tensor with_gradient(const NormedInput& input, const Weight& weight) {
   const auto elements = input.x.sym_numel().maybe_as_int();
   if (!weight.is_packed() || !elements || weight.sym_size(1) * MOST_TOKENS < *elements)

@@ -105,10 +105,14 @@ INLINE Slot<P> first_slot(Team team) {
 #include "loops.h"
 
 // Makes a copy of what follows for each value of `held`, which there is a constant: whether whole
-// rows take one turn. All of a threadgroup takes the same copy, so that may have barriers.
-#define IN_EITHER_CASE(held, team, P, rows) \
-  EACH(held, 2)                             \
-    if ((team.once = held) == takes_one_turn<P>(with_width(team, uint(rows.width))))
+// rows take one turn. All of a threadgroup takes the same copy, so that may have barriers. The
+// unaligned form keeps its loops, without which it would need too many registers.
+#define IN_EITHER_CASE(held, team, P, rows)               \
+  UNROLL for (int held = 0; held < 2;                     \
+              ++held,                                     \
+              team.once =                                 \
+                  false) if (team.once = ALIGNED && held, \
+                             held == takes_one_turn<P>(with_width(team, uint(rows.width))))
 
 struct Plus {
   static INLINE float combine(float a, float b) { return a + b; }
@@ -180,8 +184,12 @@ INLINE void add_dot(thread LongSum& sum, P a, P b, Slot<P> s) {
   }
 }
 
+INLINE float total_of(LongSum sum) {
+  return sum_of(sum.earlier + sum.recent);
+}
+
 INLINE float team_sum(LongSum sum, Team team, threadgroup float* scratch) {
-  return across_team<Plus>(sum_of(sum.earlier + sum.recent), team, scratch);
+  return across_team<Plus>(total_of(sum), team, scratch);
 }
 
 // The element type of a buffer of float, half or bfloat, whose `RowScalar` says which.

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_metaltile as mt
 from benchmarks.own_model import DiTBlock
+from torch_metaltile._build.recipe import Target, binary_name, source_root
 from torch_metaltile.compiler import Report, backend
 
 from ..helpers import ROOT, assert_same_bits, kernels_of, python
@@ -455,6 +456,22 @@ def test_handing_on_to_inductor():
     assert_like_eager(fast, function, tensors([X, X, W], F32, "cpu"), F32)
     assert torch._dynamo.utils.counters["aot_autograd"]["total"] == before + 1
     assert report.fused == {"rms_norm": 1, "silu_mul": 1}
+
+
+def test_another_build_does_not_get_this_ones_cached_backward(tmp_path, monkeypatch):
+    def hits():
+        torch.compiler.reset()
+        counts = torch._dynamo.utils.counters["aot_autograd"]
+        before, x = counts["autograd_cache_hit"], torch.randn(3, 8, requires_grad=True)
+        torch.compile(torch.ops.metaltile.layer_norm)(x).backward(x.detach())
+        return counts["autograd_cache_hit"] - before
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert (hits(), hits()) == (0, 1)
+    build = binary_name(source_root(), Target.running()).removesuffix(".so")
+    other = torch.compiler.config.cache_key_tag.replace(build, "another")
+    with torch.compiler.config.patch(cache_key_tag=other):
+        assert hits() == 0
 
 
 def test_the_report_says_what_and_why():

@@ -55,6 +55,16 @@ def test_more_rows_than_teams(width, device):
     assert_matches(mt.add_layer_norm, a, b, eps=0.0, scale=scale, gate=gate, gradients=True)
 
 
+@pytest.mark.parametrize("name", ["bias", "shift"])
+def test_a_gradient_is_rounded_only_after_its_whole_sum(name, device):
+    """The sum under each of the gate's rows is past float16's range."""
+    x, gate = torch.randn(2, 64, 8).half().to(device), torch.ones(2, 1, 8).half().to(device)
+    term = torch.zeros(8, dtype=torch.float16, device=device, requires_grad=True)
+    dy = torch.tensor([1500.0, -1400.0]).view(2, 1, 1).expand(x.shape).to(x)
+    [got] = torch.autograd.grad(mt.add_layer_norm(x, x, gate=gate, **{name: term})[1], term, dy)
+    assert got.tolist() == [6400] * 8
+
+
 @pytest.mark.parametrize("odd", ["weight", "bias", "scale", "shift", "gate"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_one_term_of_another_dtype(odd, dtype, device):

@@ -303,3 +303,18 @@ def test_scales_cannot_be_trained():
     for y in (mt.linear(x, weight), mt.gated_linear(x, weight, weight)):
         with pytest.raises(RuntimeError, match="packed weights have no gradient, but scales"):
             y.sum().backward()
+
+
+@pytest.mark.parametrize("activation", ["silu", "clamped_silu"])
+def test_a_gated_product_of_few_tokens_is_rounded_once_with_gradients_too(activation, device):
+    gate, up = (small(64, 64).to(device) for _ in range(2))
+    x, norm = torch.randn(2, 64).to(device, torch.bfloat16), torch.rand(64).to(device)
+    wide = x.float().requires_grad_()
+    got, expected = (
+        mt.gated_linear(each, gate, up, norm, activation=activation)
+        for each in (x.requires_grad_(), wide)
+    )
+    dy = torch.randn_like(got)
+    assert torch.equal(got, expected.bfloat16())
+    [dx], [exact] = torch.autograd.grad(got, x, dy), torch.autograd.grad(expected, wide, dy.float())
+    torch.testing.assert_close(dx, exact.bfloat16(), rtol=2**-7, atol=1e-6)

@@ -41,7 +41,8 @@ def test_the_report_opens_with_its_counts():
         def forward(self, x):
             return x - x.mean(-1, keepdim=True)
 
-    model = torch.nn.Sequential(torch.nn.RMSNorm(8), torch.nn.LayerNorm(8), OwnLayerNorm())
+    norms = torch.nn.RMSNorm(8), torch.nn.LayerNorm(8), mt.nn.LayerNorm(8), OwnLayerNorm()
+    model = torch.nn.Sequential(*norms)
     report = mt.patch(model)
     assert str(report).startswith("Fusions: 0 used, 2 ready, 0 off. Modules left as they were: 1.")
     assert "1 x OwnLayerNorm: left as it was" in str(report)

@@ -19,6 +19,8 @@ from .run.routes import routes_of
 
 # The names of classes that a user would expect to be fused. The report lists those that are not.
 _NOTABLE = re.compile(r"RMSNorm|LayerNorm|MLP$|Attention$|DeltaNet$|Experts$|DecoderLayer$|LM$")
+# Those of these packages wrap other modules, or run our ops already.
+_NOT_LEFT = ("peft.", "torch_metaltile.nn")
 _NO_WRAPPERS = {"torch", "torch_metaltile", "transformers", "functools"}
 
 
@@ -81,8 +83,8 @@ class Report:
                 self._patched.append((weakref.ref(module), patch._replace(kept={}), subjects))
                 if has_loop(cls):
                     self._generators.append((cls.__name__, patch.ledger))
-            is_wrapper = cls.__module__.startswith("peft.") or "experts" in module._modules
-            if not (patch and patch.routes) and not is_wrapper and _NOTABLE.search(cls.__name__):
+            is_served = cls.__module__.startswith(_NOT_LEFT) or "experts" in module._modules
+            if not (patch and patch.routes) and not is_served and _NOTABLE.search(cls.__name__):
                 self.left[cls.__name__, _why_left(module)] += 1
 
     def rows(self) -> list[Row]:

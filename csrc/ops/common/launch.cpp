@@ -10,6 +10,8 @@ namespace {
 
 // Small teams share a group of this many threads.
 constexpr uint64_t GROUP_THREADS = 128;
+// A GPU has registers for only half its `resident_groups` if each thread keeps more than this.
+constexpr uint32_t RESIDENT_ELEMENTS = 16;
 // What one CPU thread takes of a row at a time.
 constexpr uint64_t SERIAL_PIECE = 8192;
 
@@ -26,8 +28,7 @@ Rows plan(const Matrix& matrix, Teams teams, const Traits& traits) {
     const uint64_t threads = std::max<uint64_t>(size * std::bit_ceil(count), traits.simd_width);
     in_group = std::max(std::min(threads, GROUP_THREADS), size) / size;
     piece = size * each;
-    // Twice the elements take twice the registers.
-    if (each > MAP_ELEMENTS) resident /= 2;
+    if (each > RESIDENT_ELEMENTS) resident /= 2;
   }
   if (teams.whole_rows) piece = std::max<uint64_t>(width, 1);
   if (teams.resident) count = std::min(count, resident * in_group);

@@ -1,6 +1,6 @@
 // The loops of team.h on NVIDIA GPUs. A masked access is a predicated instruction, which costs no
-// branch, so one loop serves the whole row. Other warps hide the wait for memory, so hints go
-// unused.
+// branch, so one loop serves the whole row. Other warps hide the wait for memory, so a loop's
+// hint goes unused.
 #pragma once
 
 // With `once`, the compiler sees that this is no loop.
