@@ -77,6 +77,17 @@ def test_a_disagreement_goes_back_with_one_warning(monkeypatch, device):
     assert str(mt.patch(ours)).count("NOT in use") == 2
 
 
+@pytest.mark.parametrize("width", [576, 2112, 2816])
+def test_the_loss_passes_its_trial_whatever_the_draw(width, device):
+    """At these widths, of which the first is SmolLM2's, the two losses draw opposite gradients."""
+    model = build("llama", device, torch.bfloat16, hidden_size=width, head_dim=16)
+    report = mt.patch(model)
+    train_step(model, tokens(device))
+    [row] = [row for row in report.rows() if row.fuses.startswith("head and loss")]
+    [(used, reason)] = row.verdicts.values()
+    assert used and float(reason.removeprefix("agrees to ")) < 0.01
+
+
 def test_a_wrong_gradient_is_found(monkeypatch):
     monkeypatch.setitem(feed_forward._FUNCTIONS, "silu", "Gelu")
     stock, ours = pair("llama")

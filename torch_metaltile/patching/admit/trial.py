@@ -168,7 +168,9 @@ def _outcome(
     outputs = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
     if outputs:
         leaves = [*draw.inputs, *(each for each in specimen.parameters() if each.requires_grad)]
-        incoming = [draw.normal(*y.shape).to(y.dtype) for y in outputs]
+        drawn = [draw.normal(*y.shape).to(y.dtype) for y in outputs]
+        # Those of losses are positive: two that happened to cancel would leave only rounding.
+        incoming = [each if each.dim() else 1 + each.tanh() / 2 for each in drawn]
         results += torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)
     return [y.detach().cpu() if isinstance(y, Tensor) else y for y in results]
 
