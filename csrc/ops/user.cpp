@@ -202,10 +202,17 @@ void define(std::string name, Names schemas, std::string roles, std::vector<int6
           overload.c_str(), key,
           torch::CppFunction::makeFromBoxedFunctor(std::make_unique<UserOp>(entry->second)));
     }
-    const bool has_rule = overload == kernel && !differentiated.empty();
-    library.impl(overload.c_str(), Key::Autograd,
-                 is_backward ? torch::autograd::autogradNotImplementedFallback()
-                             : autograd_kernel({saves, has_rule ? gradient : nullptr}));
+    Gradient rule{saves, gradient};
+    if (overload != kernel) {
+      rule.refusal = name + ": out= has no gradient, but an argument requires one";
+    } else if (differentiated.empty()) {
+      rule.refusal = name +
+          ": an argument requires a gradient, but the op was defined without one;"
+          " give the gradients where it is defined, or call it under torch.no_grad()";
+    }
+    library.impl(
+        overload.c_str(), Key::Autograd,
+        is_backward ? torch::autograd::autogradNotImplementedFallback() : autograd_kernel(rule));
   }
 }
 

@@ -190,7 +190,10 @@ def test_an_adapter_changes_the_answer(command, file, tmp_path):
     assert answer != command(file, "--system", "Be brief")[1]
     status, _, notes = command(saved(tmp_path, num_hidden_layers=3), "--adapter", tmp_path)
     assert status == 1 and "the adapter does not fit" in notes
-    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    weights = tmp_path / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-8])
+    assert f"{weights}: it is cut short" in command(file, "--adapter", tmp_path)[2]
+    weights.rename(tmp_path / "adapter_model.bin")
     assert "no adapter_model.safetensors" in command(file, "--adapter", tmp_path)[2]
 
 

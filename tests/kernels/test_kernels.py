@@ -270,7 +270,7 @@ def test_gradients_that_do_not_exist_raise():
     x = torch.ones(4, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"^blend: y requires a gradient, but"):
         blend(x, x).sum().backward()
-    with pytest.raises(RuntimeError, match=r"^plain_\w+: this op has no gradient"):
+    with pytest.raises(RuntimeError, match=r"^plain: .* give the gradients where it is defined"):
         mt.elementwise("plain", "x", "x")(x)
     [first] = torch.autograd.grad(blend(x, torch.ones(4)).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match=r"blend_.* is not implemented"):

@@ -100,6 +100,13 @@ def test_a_modulation_of_the_wrong_shape_is_refused(shape):
         mt.layer_norm(torch.ones(2, 3, 8), scale=torch.ones(shape))
 
 
+@pytest.mark.parametrize("op", [mt.layer_norm, mt.rms_norm])
+@pytest.mark.parametrize("shape", [(8,), [8], torch.Size([8]), 8])
+def test_torchs_way_of_calling_is_refused(op, shape):
+    with pytest.raises(TypeError, match=f"^{op.__name__}: it takes no normalized_shape"):
+        op(torch.ones(2, 8), shape, torch.ones(8))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_row_does_not_depend_on_the_others(dtype, device):
     x = torch.randn(5, 1031).to(device, dtype)

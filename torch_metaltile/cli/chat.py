@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from .. import machine
-from ..loading.checkpoint import bad, blaming, first_bytes, printable
+from ..loading.checkpoint import bad, blaming, printable
 from ..loading.load import load, load_tokenizer
 from ..loading.locate import expanded, is_hub_name
 from ..manifest.expressions import FLOATS
@@ -89,6 +89,8 @@ def _show(text: str) -> None:
 
 def _adapter_folder(name: str) -> Path:
     """Without its safetensors file, PEFT would unpickle another."""
+    from ..loading.safetensor_files import read_json, tensors_in
+
     folder = expanded(name)
     if not folder.exists():
         if not is_hub_name(name):
@@ -103,7 +105,8 @@ def _adapter_folder(name: str) -> Path:
     for file in _ADAPTER_FILES:
         if not (folder / file).is_file():
             raise bad(name, f"it has no {file}")
-        first_bytes(folder / file)
+    read_json(folder / _ADAPTER_FILES[0])
+    tensors_in([folder / _ADAPTER_FILES[1]])  # which raises for a damaged file
     return folder
 
 

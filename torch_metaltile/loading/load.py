@@ -137,7 +137,8 @@ def load_tokenizer(
     # Without a vocabulary, transformers gives a tokenizer that knows no words.
     found = [path / name for name in _VOCABULARIES if (path / name).exists()]
     if not found:
-        raise bad(path, "it holds no tokenizer; load that of the model that it was made from")
+        advice = "save that of its model there too, with tokenizer.save_pretrained"
+        raise bad(path, f"it holds no tokenizer; {advice}")
     first_bytes(found[0])
     if (path / "tokenizer_config.json").exists():
         read_json(path / "tokenizer_config.json")

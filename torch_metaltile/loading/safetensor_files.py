@@ -41,6 +41,10 @@ def _shards(folder: Path) -> list[Path]:
 def open_tensors(folder: Path) -> dict[str, Stored]:
     shards = _shards(folder)
     require_parts(shards)
+    return tensors_in(shards)
+
+
+def tensors_in(shards: list[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in shards:
         first_bytes(path)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._native import ops
 from . import as_dtype
+from .norm import refuse_shape
 
 __all__ = ["add_layer_norm", "layer_norm"]
 
@@ -27,6 +28,7 @@ def layer_norm(
     `[B, T, C]` they are usually `[B, 1, C]`, `[C]` or `[B, T, C]`. The result has the dtype of `x`,
     whatever the others', unless `out_dtype` is given.
     """
+    refuse_shape("layer_norm", weight)
     return ops().layer_norm(x, weight, bias, eps, scale=scale, shift=shift, out_dtype=out_dtype)
 
 

@@ -13,6 +13,12 @@ __all__ = ["add_rms_norm", "add_rms_norm_f16norm", "rms_norm"]
 Rounding = Literal["once", "gemma", "llama"]
 
 
+def refuse_shape(name: str, weight: object) -> None:
+    """Torch's namesake has `normalized_shape` where ours has the weight."""
+    if isinstance(weight, (tuple, list, int)):
+        raise TypeError(f"{name}: it takes no normalized_shape, and normalises the last dimension")
+
+
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -28,6 +34,7 @@ def rms_norm(
     whatever the weight's, unless `out_dtype` is given. With `rounding="llama"`, `n(x)` is rounded
     to the dtype of `x` before the product.
     """
+    refuse_shape("rms_norm", weight)
     return ops().rms_norm(
         x, weight, eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype
     )

@@ -229,6 +229,7 @@ struct Kernel : c10::OperatorKernel {
       auto& dispatcher = c10::Dispatcher::singleton();
       return dispatcher.findSchemaOrThrow(op.schema().name().c_str(), "composed").callBoxed(stack);
     }
+    TORCH_CHECK(gradient.refusal.empty(), gradient.refusal);
     TORCH_CHECK(gradient.rule, short_name(op),
                 op.schema().overload_name() == "out" ? ": out=" : ": this op",
                 " has no gradient, but an argument requires one; call it under torch.no_grad()");

@@ -30,6 +30,8 @@ struct Gradient {
   void (*revise_saves)(c10::ArrayRef<c10::IValue>, std::vector<std::string>&) = nullptr;
   // In place of a rule: when a gradient is wanted, the op's overload `composed` runs instead.
   bool by_composition = false;
+  // Optional, with neither: the error of a call that wants a gradient.
+  std::string refusal = {};
 };
 
 // Calls one of our ops through the dispatcher, so that torch.compile can trace a rule.
