@@ -224,8 +224,8 @@ std::vector<Tensor> multi_linear_of(Call& call, bool composed, const NormedInput
 // reading packed weights, it is float32. No step is then rounded but the last, as in the fused
 // kernel.
 Tensor with_gradient(const NormedInput& input, const Weight& weight) {
-  const auto elements = input.x.sym_numel().maybe_as_int();
-  if (!weight.is_packed() || !elements || weight.sym_size(1) * MOST_TOKENS < *elements)
+  const c10::SymInt most = input.x.sym_size(-1) * MOST_TOKENS;
+  if (!weight.is_packed() || !TORCH_GUARD_OR_FALSE(input.x.sym_numel().sym_le(most)))
     return input.normed();
   return input.normed(at::kFloat).to(at::kFloat);
 }
