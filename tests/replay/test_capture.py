@@ -246,3 +246,23 @@ def test_a_paused_tape_keeps_no_weight_alive(device):
     tape.pause()
     storage = weakref.ref(weights.pop().untyped_storage())
     assert storage() is None and not tape.wake()
+
+
+def test_temporaries_live_without_torchs_caching_allocator(device):
+    """A CUDA graph would go on writing to those of torch's ops after they are freed."""
+    if device != "cuda":
+        pytest.skip("only CUDA has graphs, and an allocator to switch off")
+
+    def step(x):
+        return mt.silu_mul(x.T, (x * 2).T.cumsum(0))
+
+    x = torch.randn(64, 64, device=device)
+    for caching in True, False:
+        torch.cuda.caching_allocator_enable(caching)
+        try:
+            tape, _ = record(lambda: [step(x)], [x])
+            for _ in range(4):
+                assert torch.equal(tape.replay()[0], step(x))
+            assert tape._native.wants_graph() != caching
+        finally:
+            torch.cuda.caching_allocator_enable(True)

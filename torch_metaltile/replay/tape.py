@@ -19,6 +19,19 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _caches_memory(device: torch.device) -> bool:
+    """Whether torch's allocator can keep a graph's temporaries. Switched off, it counts nothing."""
+
+    def allocations() -> int:
+        return torch.cuda.memory_stats(device)["allocation.all.allocated"]
+
+    if torch.cuda.get_allocator_backend() != "native":
+        return False
+    before = allocations()
+    torch.empty(1, device=device)
+    return allocations() > before
+
+
 class Tape:
     """The Python side of `Tape` in csrc/replay/tape.h, for one thread at a time."""
 
@@ -31,7 +44,7 @@ class Tape:
 
     def replay(self) -> list[Tensor]:
         """The outputs, which the next replay overwrites."""
-        if self._native.wants_graph():
+        if self._native.wants_graph() and _caches_memory(self._native.device()):
             self._make_graph()
         return self._native.replay()
 
